@@ -1,0 +1,1 @@
+"""Small, accurate neural networks by sparse Bayesian learning."""

@@ -1,0 +1,5 @@
+"""The error that commands show as one line, without a traceback."""
+
+
+class UserError(ValueError):
+    """Bad input. The message names the cause and says what to do."""

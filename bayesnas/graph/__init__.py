@@ -1,0 +1,1 @@
+"""Captured graphs and what can be read from them."""
