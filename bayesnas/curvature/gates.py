@@ -1,0 +1,100 @@
+"""Gates, and their curvature at the price of one gradient."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from bayesnas.curvature.hessian import hessian_diagonal
+from bayesnas.curvature.loss import OutputHessian
+from bayesnas.curvature.stream import Batches, Estimator, Totals, check_outputs, mean_per_sample
+from bayesnas.errors import UserError
+from bayesnas.graph.capture import evaluating
+
+
+class Gate(nn.Module):
+    """Multipliers that start at 1. `Gate(2, 3)` and `Gate((2, 3))` are the same.
+
+    A call returns them with a leading axis to broadcast over the batch. That axis has size 1,
+    except inside `gate_curvature`, where every sample has a copy of its own.
+    """
+
+    def __init__(self, *shape: int | Sequence[int]) -> None:
+        super().__init__()
+        sizes = [size for part in shape for size in ([part] if isinstance(part, int) else part)]
+        self.weight = nn.Parameter(torch.ones(sizes))
+        self.per_sample: Tensor | None = None
+
+    def forward(self) -> Tensor:
+        return self.weight.unsqueeze(0) if self.per_sample is None else self.per_sample
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(str, self.weight.shape))
+
+
+def gate_curvature(
+    model: nn.Module,
+    batches: Batches,
+    loss: str = "cross_entropy",
+    method: str = "factored",
+    *,
+    sigma: float = 1.0,
+    generator: torch.Generator | None = None,
+) -> dict[str, Tensor]:
+    """`hessian_diagonal` for the weight of every `Gate` in `model`.
+
+    `factored` and `exact` run the model itself, with its own fused operations, and capture
+    nothing: the gradient of a sample's copy of a gate is that sample's `sum(v a)`.
+    """
+    estimator = Estimator(method, OutputHessian(loss, sigma), generator)
+    gates = {
+        f"{name}.weight": module
+        for name, module in model.named_modules()
+        if isinstance(module, Gate)
+    }
+    if not gates:
+        raise UserError(f"{type(model).__name__} has no Gate: use hessian_diagonal for weights.")
+    if method == "diagonal":
+        return hessian_diagonal(
+            model, batches, loss, method, sigma=sigma, generator=generator, parameters=gates
+        )
+
+    def add_batch(inputs: Tensor, totals: Totals) -> None:
+        with _per_sample_copies(list(gates.values()), len(inputs)) as copies:
+            outputs = check_outputs(model(inputs), len(inputs))
+            for products in estimator.backward_passes(outputs, copies):
+                for total, product in zip(totals.values(), products, strict=True):
+                    if product is not None:
+                        total += product.to(total.dtype).square().sum(0)
+
+    weights = {name: gate.weight for name, gate in gates.items()}
+    with evaluating(model), _frozen(model):
+        return mean_per_sample(add_batch, batches, weights, generator)
+
+
+@contextmanager
+def _per_sample_copies(gates: Sequence[Gate], samples: int) -> Iterator[list[Tensor]]:
+    copies = [
+        gate.weight.detach().expand(samples, *gate.weight.shape).clone().requires_grad_()
+        for gate in gates
+    ]
+    for gate, copy in zip(gates, copies, strict=True):
+        gate.per_sample = copy
+    try:
+        yield copies
+    finally:
+        for gate in gates:
+            gate.per_sample = None
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

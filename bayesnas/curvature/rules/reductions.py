@@ -1,0 +1,52 @@
+"""Rules for average pools, reductions and concatenation."""
+
+import sys
+
+import torch
+from torch import Tensor
+
+from bayesnas.curvature.rules.base import Call, Rule, SampleGradients, sum_per_sample
+from bayesnas.curvature.rules.samples import SampleAxis, across_dims
+
+aten = torch.ops.aten
+
+
+def _reduction_squared(call: Call, h: Tensor, index: int) -> Tensor:
+    """Each input reaches one output, so its column of the Jacobian has one entry."""
+    pulled, slope = call.pull_back(index, h, torch.ones_like(h))
+    return pulled * slope
+
+
+def _pool_squared(call: Call, h: Tensor, index: int) -> Tensor:
+    """A window's entries of the Jacobian all equal one over its divisor."""
+    inputs, *settings = call.args
+    flat = call.operator is aten.avg_pool1d.default
+    ones = inputs.new_ones(1, 1 if flat else inputs.shape[-2], inputs.shape[-1])
+    if flat:
+        kernel, stride, padding, *modes = settings
+        settings = [[1, *kernel], [1, *(stride or kernel)], [0, *padding], *modes, None]
+    shares = aten.avg_pool2d(ones, *settings) / aten.avg_pool2d(ones, *settings[:-1], 1)
+    return call.pull_back(index, h * shares[0])[0]
+
+
+def _adaptive_pool_squared(call: Call, h: Tensor, index: int) -> Tensor:
+    inputs, sizes = call.args
+    scaled = h
+    for dim in range(-len(sizes), 0):
+        length, windows = inputs.shape[dim], h.shape[dim]
+        edges = torch.arange(windows + 1, device=h.device) * length
+        widths = (edges[1:] + windows - 1) // windows - edges[:-1] // windows
+        scaled = scaled / widths.view(-1, *[1] * (-dim - 1))
+    return call.pull_back(index, scaled)[0]
+
+
+def _part_per_sample(call: Call, v: Tensor, index: int, axis: SampleAxis) -> SampleGradients:
+    parts, dim = call.args
+    part = v.split([part.shape[dim] for part in parts], dim)[index]
+    return sum_per_sample(part, part.shape, axis)
+
+
+REDUCTION = Rule(_reduction_squared, across_dims)
+AVERAGE_POOL = Rule(_pool_squared)
+ADAPTIVE_AVERAGE_POOL = Rule(_adaptive_pool_squared)
+CONCATENATION = Rule(per_sample=_part_per_sample, weights=range(sys.maxsize), reads_operands=False)
