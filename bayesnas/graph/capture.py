@@ -22,10 +22,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def capture(model: nn.Module, example: Tensor, *, any_batch: bool = False) -> ExportedProgram:
-    """Export `model` in eval mode. The program shares the model's tensors.
+def capture(
+    model: nn.Module, example: Tensor, *, any_batch: bool = False, training: bool = False
+) -> ExportedProgram:
+    """Export `model`, in eval mode unless `training` is set.
 
-    It is fixed to the example's batch size unless `any_batch` is set.
+    The program shares the model's tensors. It is fixed to the example's batch size unless
+    `any_batch` is set.
     """
     shapes = None
     if any_batch:
@@ -34,6 +37,7 @@ def capture(model: nn.Module, example: Tensor, *, any_batch: bool = False) -> Ex
         shapes = ({0: torch.export.Dim.DYNAMIC},)
     try:
         with evaluating(model):
+            model.train(training)
             return torch.export.export(model, (example,), dynamic_shapes=shapes)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]

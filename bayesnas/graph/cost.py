@@ -23,23 +23,29 @@ def count_macs(model: nn.Module, example: Tensor) -> int:
 
     `example` is a batch of any size. It may lie on the meta device, with the model.
     """
-    with evaluating(model), _unfused(), torch.inference_mode(False), torch.no_grad():
-        with _FlopCounter() as counter:
-            model(example[:1].clone())
-        return counter.flops // 2
+    with evaluating(model), counting_macs() as counter:
+        model(example[:1].clone())
+    return counter.macs
 
 
-class _FlopCounter(TorchDispatchMode):
+class MacCounter(TorchDispatchMode):
     """PyTorch's formulas without `FlopCounterMode`, whose module hooks need gradients."""
 
-    flops = 0
+    macs = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if formula := flop_registry.get(func.overloadpacket):
-            self.flops += formula(*args, **kwargs, out_val=result)
+            self.macs += formula(*args, **kwargs, out_val=result) // 2
         return result
+
+
+@contextmanager
+def counting_macs() -> Iterator[MacCounter]:
+    """Count the multiply-accumulates of whatever runs inside, without gradients."""
+    with _unfused(), torch.inference_mode(False), torch.no_grad(), MacCounter() as counter:
+        yield counter
 
 
 @contextmanager

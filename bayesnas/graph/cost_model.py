@@ -1,0 +1,80 @@
+"""MACs and parameters as functions of the units that are kept."""
+
+from collections.abc import Iterable, Mapping
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from bayesnas.graph.coupling import FIXED, Coupling
+from bayesnas.graph.nodes import is_state, shape
+from bayesnas.graph.ties import Ids
+
+Term = tuple[Node, int, list[Ids]]
+"""A node, its dense cost, and the axes to whose lengths that cost is proportional."""
+
+
+class Cost:
+    """A polynomial in `keep`: a sum over operators of products of their widths.
+
+    For a boolean `keep` it is exactly the count of the cut network. Values between 0 and 1 give a
+    differentiable relaxation. It is evaluated in float64 on the CPU.
+    """
+
+    def __init__(self, coupling: Coupling, terms: Iterable[Term]) -> None:
+        # Width 0 is the constant 1, which pads short products.
+        widths: dict[bytes, int] = {np.array([FIXED]).tobytes(): 0}
+        entries = [np.array([[0], [FIXED], [1]])]
+        coefficients, products = [0], [[0]]
+        for node, dense, axes in terms:
+            factors = [units for ids in axes if ((units := coupling.units(ids)) != FIXED).any()]
+            coefficients.append(dense // prod(map(len, factors)))
+            factors.append(np.array([coupling.enclosing_branch(node)]))
+            for units in factors:
+                if units.tobytes() not in widths:
+                    members, repeats = np.unique(units, return_counts=True)
+                    entries.append(np.stack([np.full_like(members, len(widths)), members, repeats]))
+                    widths[units.tobytes()] = len(widths)
+            products.append([widths[units.tobytes()] for units in factors])
+        longest = max(map(len, products))
+        self._products = torch.tensor([p + [0] * (longest - len(p)) for p in products])
+        self._coefficients = torch.tensor(coefficients, dtype=torch.float64)
+        self._width, self._member, self._repeats = torch.from_numpy(np.concatenate(entries, axis=1))
+        self._width_count = len(widths)
+        self._lineages = torch.from_numpy(coupling.lineages())
+
+    def __call__(self, keep: Tensor) -> Tensor:
+        """The cost of keeping `keep`, `[units]`, as a scalar on the CPU."""
+        exists = nn.functional.pad(keep.cpu().double(), (0, 1), value=1)[self._lineages].prod(0)
+        shares = exists[self._member] * self._repeats
+        widths = exists.new_zeros(self._width_count).index_add(0, self._width, shares)
+        return widths[self._products].prod(1) @ self._coefficients
+
+    def marginal(self, keep: Tensor) -> Tensor:
+        """Each unit's derivative: what removing it saves, or restoring it costs.
+
+        It is off by one weight's share where a layer both reads and writes the unit.
+        """
+        with torch.inference_mode(False), torch.enable_grad():
+            point = keep.detach().cpu().double().clone().requires_grad_()
+            return torch.autograd.grad(self(point), point)[0].float().to(keep.device)
+
+
+def mac_cost(coupling: Coupling) -> Cost:
+    flow = coupling.flow
+    layers = {layer.node: layer for layer in flow.layers}
+    terms = []
+    for node in coupling.graph.nodes:
+        if node.meta["macs"]:
+            axes = flow.axes[node] if isinstance(shape(node), tuple) else []
+            summed = [flow.columns(layers[node])] if node in layers else []
+            terms.append((node, node.meta["macs"], axes + summed))
+    return Cost(coupling, terms)
+
+
+def parameter_cost(coupling: Coupling, state: Mapping[str, Tensor]) -> Cost:
+    nodes = filter(is_state, coupling.graph.nodes)
+    parameters = [node for node in nodes if isinstance(state[node.target], nn.Parameter)]
+    return Cost(coupling, [(n, prod(shape(n)), coupling.flow.axes[n]) for n in parameters])
