@@ -1,0 +1,300 @@
+"""Norm, ReLU, depthwise and pointwise convolution in one pass, an image at a time.
+
+An image's intermediates stay in the cache, and the backward pass computes them again, so only
+the output ever reaches memory. The depthwise step is optional.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from bayesnas.kernels.cpu.launch import empty_images, pointer, workers
+from bayesnas.kernels.cpu.simd import (
+    LANES,
+    ROWS,
+    TAPS,
+    at,
+    floats,
+    fma,
+    if_greater,
+    load,
+    load_first,
+    parallel,
+    serial,
+    store,
+    store_first,
+    zero,
+)
+from bayesnas.kernels.cpu.sums import image_dots, image_moments, image_term_grad
+from bayesnas.kernels.cpu.tiles import (
+    Window,
+    address,
+    depthwise,
+    depthwise_weight_grad,
+    matmul,
+    output_size,
+    padded_layout,
+    round_up,
+    scratch,
+    tap_offsets,
+)
+
+
+class Conv(NamedTuple):
+    """The weights and geometry of one fused convolution."""
+
+    pointwise: Tensor
+    depthwise: Tensor | None
+    stride: int
+    dilation: int
+
+
+# An output's gradient, left as `(grad, weights, line)`, in the sense of `sums.term_grads`.
+Upstream = tuple[Tensor, Tensor, Tensor]
+
+
+def forward(x: Tensor, affine: Tensor | None, conv: Conv) -> tuple[Tensor, Tensor]:
+    """Return `conv(relu(affine[0] * x + affine[1]))` and its moments, `[batch, 2, channel]`."""
+    batch, filters, window = len(x), len(conv.pointwise), _window(x, conv)
+    y = empty_images(batch, filters, *(-(-side // conv.stride) for side in x.shape[2:]))
+    moments = x.new_empty(batch, 2, filters)
+    inputs = tuple(map(pointer, (x, affine, conv.pointwise, conv.depthwise)))
+    _forward(y.data_ptr(), moments.data_ptr(), inputs, window, filters, batch, workers(batch))
+    return y, moments
+
+
+def backward(
+    upstream: Upstream,
+    y: Tensor,
+    x: Tensor,
+    affine: Tensor | None,
+    conv: Conv,
+    into: Tensor | None,
+    with_weights: bool,
+) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    """Return the gradient at the ReLU's input, its dots and the two weight gradients.
+
+    The gradient is added to `into` if given. The dots, `[batch, 2, channel]`, are those of
+    `sums.dots` about the mean `affine[2]`, and are filled only if there is an `affine`.
+    """
+    batch, filters, window = len(x), len(conv.pointwise), _window(x, conv)
+    grad = torch.empty_like(x) if into is None else into
+    dots = x.new_empty(batch, 2, x.shape[1])
+    weight_grads = [
+        torch.empty_like(weight) if with_weights and weight is not None else None
+        for weight in (conv.pointwise, conv.depthwise)
+    ]
+    outputs = tuple(map(pointer, (grad, dots, *weight_grads)))
+    inputs = tuple(map(pointer, (x, affine, conv.pointwise, conv.depthwise)))
+    incoming = tuple(map(pointer, (y, *upstream)))
+    _backward(outputs, into is not None, incoming, inputs, window, filters, batch, workers(batch))
+    return grad, dots, weight_grads
+
+
+def _window(x: Tensor, conv: Conv) -> tuple[int, ...]:
+    _, channels, height, width = x.shape
+    kernel = 1 if conv.depthwise is None else conv.depthwise.shape[-1]
+    return height, width, channels, kernel, conv.stride, conv.dilation
+
+
+@serial
+def _pack(weights: int, rows: int, columns: int, steps: Any) -> Any:
+    """Copy a strided matrix into rows of whole vectors."""
+    width = round_up(columns, LANES)
+    packed = scratch(rows * width)
+    if weights:
+        for row in range(rows):
+            for column in range(columns):
+                packed[row * width + column] = floats(weights)[row * steps[0] + column * steps[1]]
+    return packed
+
+
+@serial
+def _unpack_sum(out: int, shares: Any, rows: int, columns: int) -> None:
+    """Sum the workers' packed `[rows, columns]` matrices, and store the transpose."""
+    width = round_up(columns, LANES)
+    for row in range(rows):
+        for column in range(columns):
+            total = np.float32(0)
+            for share in range(len(shares)):
+                total += shares[share, row * width + column]
+            floats(out)[column * rows + row] = total
+
+
+@serial
+def _activate(padded: int, image: int, affine: int, window: Window) -> None:
+    pixel, row, first, _ = padded_layout(window)
+    channels = window.channels
+    for y in range(window.height):
+        for x in range(window.width):
+            for c in range(0, channels, LANES):
+                left = channels - c
+                value = load_first(image, (y * window.width + x) * channels + c, left)
+                if affine:
+                    shift = load_first(affine, channels + c, left)
+                    value = fma(value, load_first(affine, c, left), shift)
+                value = if_greater(value, zero(), value, zero())
+                store(padded, first + y * row + x * pixel + c, value)
+
+
+@serial
+def _copy(out: int, out_steps: Any, source: int, steps: Any, size: Any, channels: int) -> None:
+    """Copy an image between two layouts, each given as floats a row and floats a pixel."""
+    for y in range(size[0]):
+        for x in range(size[1]):
+            for c in range(0, channels, LANES):
+                value = load(source, y * steps[0] + x * steps[1] + c)
+                store_first(out, y * out_steps[0] + x * out_steps[1] + c, channels - c, value)
+
+
+@serial
+def _mask(out: int, grad: int, padded: int, window: Window, add: bool) -> None:
+    """Pass `grad` back through the ReLU whose output is in `padded`."""
+    pixel, row, first, _ = padded_layout(window)
+    for y in range(window.height):
+        for x in range(window.width):
+            p = y * window.width + x
+            for c in range(0, window.channels, LANES):
+                left, index = window.channels - c, p * window.channels + c
+                active = load(padded, first + y * row + x * pixel + c)
+                value = if_greater(active, zero(), load(grad, p * pixel + c), zero())
+                store_first(
+                    out, index, left, value + load_first(out, index, left) if add else value
+                )
+
+
+@serial
+def _forward_share(
+    y: int, moments: int, inputs: Any, geometry: Any, filters: int, start: int, stop: int
+) -> Any:
+    x, affine, pointwise, kernels = inputs
+    window = Window(*geometry)
+    channels, area = window.channels, window.kernel**2
+    pixel, _, _, size = padded_layout(window)
+    height, width = output_size(window)
+    pixels, columns = height * width, round_up(filters, LANES)
+    taps = tap_offsets(window)
+    buffers = (
+        _pack(pointwise, channels, filters, (1, channels)),
+        _pack(kernels, area, channels, (1, area)),
+        scratch(size),
+        scratch((pixels + ROWS) * pixel if kernels else 0),
+        scratch((pixels + ROWS) * columns),
+    )
+    mixer, packed_kernels, padded, filtered, product = [address(buffer) for buffer in buffers]
+    for b in range(start, stop):
+        _activate(padded, at(x, b * window.height * window.width * channels), affine, window)
+        if kernels:
+            depthwise(filtered, padded, packed_kernels, window, taps)
+        left, out = filtered if kernels else padded, at(y, b * pixels * filters)
+        if columns == filters and pixels % ROWS == 0:
+            matmul(out, left, mixer, pixels, channels, columns, (pixel, 1), False)
+        else:
+            matmul(product, left, mixer, pixels, channels, columns, (pixel, 1), False)
+            _copy(out, (0, filters), product, (0, columns), (1, pixels), filters)
+        image_moments(at(moments, b * 2 * filters), out, pixels, filters)
+    return buffers  # or Numba would free them once their addresses are taken
+
+
+@serial
+def _backward_share(
+    outputs: Any,
+    add: bool,
+    incoming: Any,
+    inputs: Any,
+    geometry: Any,
+    filters: int,
+    start: int,
+    stop: int,
+) -> Any:
+    grad, dots, mixer_grad, kernels_grad = outputs
+    y, upstream, weights, line = incoming
+    x, affine, pointwise, kernels = inputs
+    window = Window(*geometry)
+    dense = Window(window.height, window.width, window.channels, window.kernel, 1, window.dilation)
+    channels, area, inputs_each = window.channels, window.kernel**2, window.height * window.width
+    pixel, row, first, size = padded_layout(window)
+    height, width = output_size(window)
+    pixels, columns = height * width, round_up(filters, LANES)
+    taps = tap_offsets(window)
+    buffers = (
+        _pack(pointwise, filters, channels, (channels, 1)),
+        _pack(at(kernels, area - 1) if kernels else 0, area, channels, (-1, area)),
+        _pack(kernels, area, channels, (1, area)),
+        scratch(size),
+        scratch(size if kernels else 0),
+        scratch((inputs_each + ROWS) * pixel),
+        scratch((pixels + ROWS) * columns),
+    )
+    mixer, flipped, packed_kernels, padded, spread, work, dy = [address(a) for a in buffers]
+    for b in range(start, stop):
+        image, out = at(x, b * inputs_each * channels), at(grad, b * inputs_each * channels)
+        _activate(padded, image, affine, window)
+        offset, factors = b * pixels * filters, at(weights, b * filters)
+        image_term_grad(
+            dy, columns, at(upstream, offset), at(y, offset), factors, line, pixels, filters
+        )
+        if mixer_grad:
+            if kernels:
+                depthwise(work, padded, packed_kernels, window, taps)
+            left = work if kernels else padded
+            matmul(mixer_grad, left, dy, channels, pixels, columns, (1, pixel), True)
+        matmul(work, dy, mixer, pixels, filters, pixel, (columns, 1), False)
+        if kernels:
+            if kernels_grad:
+                depthwise_weight_grad(kernels_grad, padded, work, window, taps)
+            # The transposed convolution: spread by the stride, then convolve with flipped taps.
+            steps = window.stride * row, window.stride * pixel
+            _copy(at(spread, first), steps, work, (width * pixel, pixel), (height, width), pixel)
+            depthwise(work, spread, flipped, dense, taps)
+        _mask(out, work, padded, window, add)
+        if affine:
+            means = at(affine, 2 * channels)
+            image_dots(at(dots, b * 2 * channels), out, image, means, inputs_each, channels)
+    return buffers
+
+
+@parallel
+def _forward(
+    y: int, moments: int, inputs: Any, geometry: Any, filters: int, batch: int, shares: int
+) -> None:
+    for share in prange(shares):
+        start, stop = share * batch // shares, (share + 1) * batch // shares
+        _forward_share(y, moments, inputs, geometry, filters, start, stop)
+
+
+@parallel
+def _backward(
+    outputs: Any,
+    add: bool,
+    incoming: Any,
+    inputs: Any,
+    geometry: Any,
+    filters: int,
+    batch: int,
+    shares: int,
+) -> None:
+    grad, dots, pointwise_grad, depthwise_grad = outputs
+    channels, area = geometry[2], geometry[3] ** 2
+    pixel = round_up(channels, LANES)
+    mixers = _shares(shares, pixel * round_up(filters, LANES))
+    kernels = _shares(shares, round_up(area, TAPS) * pixel)
+    for share in prange(shares):
+        start, stop = share * batch // shares, (share + 1) * batch // shares
+        mixer = address(mixers[share]) if pointwise_grad else 0
+        kernel = address(kernels[share]) if depthwise_grad else 0
+        _backward_share(
+            (grad, dots, mixer, kernel), add, incoming, inputs, geometry, filters, start, stop
+        )
+    if pointwise_grad:
+        _unpack_sum(pointwise_grad, mixers, channels, filters)
+    if depthwise_grad:
+        _unpack_sum(depthwise_grad, kernels, area, channels)
+
+
+@serial
+def _shares(shares: int, size: int) -> Any:
+    return scratch(shares * size).reshape(shares, size)

@@ -1,0 +1,134 @@
+"""Register-blocked loops over one image's scratch buffers.
+
+A scratch buffer is channels-last, with its channels padded to whole vectors. Loops work on
+`ROWS` pixels at a time and may run past the last one, so each buffer ends in some slack.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.np.unsafe.ndarray import to_fixed_tuple
+
+from bayesnas.kernels.cpu.simd import (
+    LANES,
+    ROWS,
+    TAPS,
+    add_rows,
+    add_scalar_rows,
+    add_taps,
+    at,
+    load,
+    multiples,
+    serial,
+    store,
+    zero_rows,
+    zero_taps,
+)
+
+
+class Window(NamedTuple):
+    """A square window that slides over zero-padded images."""
+
+    height: int
+    width: int
+    channels: int
+    kernel: int
+    stride: int
+    dilation: int
+
+
+@serial
+def round_up(count: int, step: int) -> int:
+    return (count + step - 1) // step * step
+
+
+@serial
+def output_size(window: Window) -> tuple[int, int]:
+    return (window.height - 1) // window.stride + 1, (window.width - 1) // window.stride + 1
+
+
+@serial
+def padded_layout(window: Window) -> tuple[int, int, int, int]:
+    """In floats: a pixel, a row, the offset of the first real pixel, and the whole buffer."""
+    margin = window.dilation * (window.kernel // 2)
+    pixel = round_up(window.channels, LANES)
+    row = (window.width + 2 * margin) * pixel
+    size = (window.height + 2 * margin) * row + ROWS * window.stride * pixel
+    return pixel, row, margin * (row + pixel), size
+
+
+@serial
+def tap_offsets(window: Window) -> Any:
+    """Each tap's distance from the window's corner, then zeros up to a whole tile."""
+    pixel, row, _, _ = padded_layout(window)
+    offsets = np.zeros(round_up(window.kernel**2, TAPS), np.int64)
+    for tap in range(window.kernel**2):
+        offsets[tap] = window.dilation * (tap // window.kernel * row + tap % window.kernel * pixel)
+    return offsets
+
+
+@serial
+def scratch(size: int) -> Any:
+    """Zeros that start on a cache line."""
+    memory = np.zeros(size + 16, np.float32)
+    start = -np.int64(memory.ctypes.data) % 64 // 4
+    return memory[start : start + size]
+
+
+@serial
+def address(array: Any) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@serial
+def matmul(
+    out: int, left: int, right: int, rows: int, depth: int, columns: int, steps: Any, add: bool
+) -> None:
+    """`out = left @ right`, or `+=`. `steps` are the strides of `left`; the others are dense."""
+    offsets = multiples(steps[0])
+    for row in range(0, rows, ROWS):
+        for column in range(0, columns, LANES):
+            sums = zero_rows()
+            for k in range(depth):
+                scalars = at(left, row * steps[0] + k * steps[1])
+                sums = add_scalar_rows(sums, scalars, offsets, load(right, k * columns + column))
+            for i in range(ROWS):
+                index = (row + i) * columns + column
+                store(out, index, sums[i] + load(out, index) if add else sums[i])
+
+
+@serial
+def depthwise(out: int, padded: int, weights: int, window: Window, taps: Any) -> None:
+    """Convolve each channel of a padded image with `weights[tap, channel]`."""
+    pixel, row, _, _ = padded_layout(window)
+    height, width = output_size(window)
+    offsets = multiples(window.stride * pixel)
+    for y in range(height):
+        for x in range(0, width, ROWS):
+            for c in range(0, pixel, LANES):
+                corner = at(padded, window.stride * (y * row + x * pixel) + c)
+                sums = zero_rows()
+                for tap in range(window.kernel**2):
+                    weight = load(weights, tap * pixel + c)
+                    sums = add_rows(sums, at(corner, taps[tap]), offsets, weight)
+                # What runs past this row's end is overwritten by the next row.
+                for i in range(ROWS):
+                    store(out, (y * width + x + i) * pixel + c, sums[i])
+
+
+@serial
+def depthwise_weight_grad(out: int, padded: int, grad: int, window: Window, taps: Any) -> None:
+    """Add one image's share to `out[tap, channel]`."""
+    pixel, row, _, _ = padded_layout(window)
+    height, width = output_size(window)
+    for c in range(0, pixel, LANES):
+        for first in range(0, len(taps), TAPS):
+            offsets = to_fixed_tuple(taps[first:], TAPS)
+            sums = zero_taps()
+            for y in range(height):
+                for x in range(width):
+                    corner = at(padded, window.stride * (y * row + x * pixel) + c)
+                    sums = add_taps(sums, corner, offsets, load(grad, (y * width + x) * pixel + c))
+            for i in range(TAPS):
+                index = (first + i) * pixel + c
+                store(out, index, load(out, index) + sums[i])

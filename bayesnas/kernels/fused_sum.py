@@ -1,0 +1,116 @@
+"""The forward and backward pass of `gated_sum`, over either set of kernels.
+
+No branch is ever normalised in memory: its norm and gate become one weight for each image and
+channel. On the CPU the branches' convolutions run here too, so that a norm between two of them
+is applied as the second reads its input, and its gradient as the first reads its own.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from bayesnas.kernels.branch import Branch, Step
+from bayesnas.kernels.norms import normalisers, uses_batch
+
+
+def fused_sum(kernels: ModuleType, branches: Sequence[Branch], gates: Tensor | None) -> Tensor:
+    dtype = reduce(torch.promote_types, {branch.input.dtype for branch in branches})
+    inputs = {id(branch.input): branch.input for branch in branches}
+    slots = {key: slot for slot, key in enumerate(inputs)}
+    plan = [(slots[id(branch.input)], branch.steps) for branch in branches]
+    images = [x.to(dtype).contiguous(memory_format=torch.channels_last) for x in inputs.values()]
+    weights = [w for branch in branches for step in branch.steps for w in step.weights()]
+    gates = images[0].new_ones(1, len(branches)) if gates is None else gates
+    return _FusedSum.apply(kernels, plan, gates.float(), *images, *weights)
+
+
+class _FusedSum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        kernels: ModuleType,
+        plan: list[tuple[int, tuple[Step, ...]]],
+        gates: Tensor,
+        *tensors: Tensor,
+    ) -> Tensor:
+        branches = [Branch(tensors[slot], steps) for slot, steps in plan]
+        traces, moments, ctx.chains = [], {}, {}
+        for k, branch in enumerate(branches):
+            if branch.convolves:
+                from bayesnas.kernels.cpu.chain import Chain
+
+                ctx.chains[k] = Chain(branch.steps)
+                trace, moments[k] = ctx.chains[k].forward(branch.input)
+            else:
+                trace = [branch.input]
+            traces.append(trace)
+        terms = [trace[-1] for trace in traces]
+        _check_shapes(branches, terms, gates)
+
+        measured = [k for k, branch in enumerate(branches) if uses_batch(branch.norm)]
+        if missing := [k for k in measured if k not in moments]:
+            moments.update(zip(missing, kernels.moments([terms[k] for k in missing]), strict=True))
+        norms = normalisers([b.norm for b in branches], [moments[k] for k in measured], terms[0])
+        factors = gates.T.expand(-1, len(terms[0]))[:, :, None]
+        weights = (factors * norms.scale[:, None]).contiguous()
+        bias = (factors * norms.shift[:, None]).sum(0).contiguous()
+
+        ctx.kernels, ctx.plan, ctx.norms, ctx.weights = kernels, plan, norms, weights
+        ctx.lengths = [len(trace) for trace in traces]
+        # The weights are saved only so that autograd notices if one is changed in place.
+        ctx.save_for_backward(gates, *(y for trace in traces for y in trace), *tensors)
+        return kernels.weighted_sum(terms, weights, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        kernels, plan, norms, weights = ctx.kernels, ctx.plan, ctx.norms, ctx.weights
+        saved = iter(ctx.saved_tensors)
+        gates = next(saved)
+        traces = [list(islice(saved, length)) for length in ctx.lengths]
+        terms = [trace[-1] for trace in traces]
+        grad = grad.contiguous(memory_format=torch.channels_last)
+
+        dots = kernels.dots(grad, terms, norms.mean)
+        gate_grad = None
+        if ctx.needs_input_grad[2]:
+            parts = torch.stack([norms.bias, norms.scale], dim=1)[:, None]
+            gate_grad = (dots * parts).sum((2, 3)).T.sum_to_size(gates.shape)
+        *norm_grads, lines = norms.backward((dots * gates.T[:, :, None, None]).sum(1))
+
+        input_grads: list[Any] = [None] * (1 + max(slot for slot, _ in plan))
+        if direct := [k for k in range(len(plan)) if k not in ctx.chains]:
+            rows = slice(None) if len(direct) == len(plan) else direct
+            grads = kernels.term_grads(grad, [terms[k] for k in direct], weights[rows], lines[rows])
+            for k, new in zip(direct, grads, strict=True):
+                old = input_grads[plan[k][0]]
+                input_grads[plan[k][0]] = new if old is None else old.add_(new)
+
+        with_weights = any(ctx.needs_input_grad[3 + len(input_grads) :])
+        weight_grads: list[Tensor | None] = []
+        for k, (slot, steps) in enumerate(plan):
+            if k in ctx.chains:
+                input_grads[slot], inner = ctx.chains[k].backward(
+                    traces[k], (grad, weights[k], lines[k]), input_grads[slot], with_weights
+                )
+                weight_grads += inner
+            if steps and steps[-1].norm.affine:
+                weight_grads += [grads[k].clone() for grads in norm_grads]
+        return None, None, gate_grad, *input_grads, *weight_grads
+
+
+def _check_shapes(branches: Sequence[Branch], terms: Sequence[Tensor], gates: Tensor) -> None:
+    """The kernels check no bounds, so nothing may broadcast."""
+    shape = terms[0].shape
+    if any(term.shape != shape for term in terms):
+        raise ValueError(f"Branches differ in shape: {[tuple(term.shape) for term in terms]}")
+    if any(b.norm is not None and b.norm.num_features != shape[1] for b in branches):
+        raise ValueError(f"A branch's norm does not have its {shape[1]} channels")
+    if gates.shape not in ((1, len(terms)), (shape[0], len(terms))):
+        raise ValueError(f"Gates of shape {tuple(gates.shape)} do not fit {len(terms)} branches")
