@@ -1,0 +1,1 @@
+"""Sparse Bayesian learning as tensor functions: groups, priors, entropy and budgets."""

@@ -1,0 +1,140 @@
+"""Meeting a budget without tuning: temperatures rise until enough groups lose their entropy.
+
+A gate reaches zero when `w^2 h <= T`, so with `T = tau * cost` a group goes when it is worth
+less than it costs. Each limit has its own `tau`, found by bisection at every cycle.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from bayesnas.bayes.priors import Prior
+from bayesnas.bayes.updates import entropy
+from bayesnas.errors import UserError
+
+_LOG_TAUS = [step / 16 for step in range(-14 * 16, 4 * 16)]  # powers of ten
+_MOST_REPRIEVES = 256
+
+
+@dataclass
+class Limit:
+    """A bound on one measure. `size` and `costs` take the mask of the groups that are alive."""
+
+    name: str
+    size: Callable[[Tensor], float]
+    costs: Callable[[Tensor], Tensor]
+    target: float
+    strict: bool = True  # whether it outranks the need to keep the network connected
+
+
+def resolve(limit: float, dense: float) -> float:
+    """A budget up to 1 is a fraction of the dense size."""
+    return limit * dense if limit <= 1 else limit
+
+
+class Controller(nn.Module):
+    """Decides which groups stay, so that each size falls to its target along a schedule."""
+
+    core: Tensor  # a connected set within the budget; it is never pruned, so one always exists
+
+    def __init__(self, prior: Prior, limits: Sequence[Limit], members: Tensor) -> None:
+        """`members` counts each group's gates. Refuses a budget that cannot be met."""
+        super().__init__()
+        self.prior, self.limits, self.members = prior, limits, members
+        everything = torch.ones_like(prior.alive)
+        self.dense = [limit.size(everything) for limit in limits]
+        self.register_buffer("core", least := self._cheapest(everything))
+        for limit in limits:
+            if limit.strict and limit.size(least) > limit.target:
+                raise UserError(
+                    f"budget.{limit.name} allows {limit.target:,.0f}, but the smallest network "
+                    f"has {limit.size(least):,.0f}: raise it to at least that."
+                )
+
+    def decide(self, curvature: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+        """Update the prior from the curvature of gates at 1. Return the groups that stay, and
+        every group's temperature. At `progress` 1 the targets are met.
+        """
+        prior, ones = self.prior, torch.ones_like(curvature)
+        prices = torch.zeros_like(prior.switch)
+        for limit, target in zip(self.limits, self._targets(progress), strict=True):
+            prices = self._raise_prices(prices, limit, target, curvature)
+        temperature = prior.temperatures(prices)
+        prior.omega, prior.switch = prior.settled(ones, curvature, temperature)
+
+        worth = prior.sum(curvature).double() / (self.members * temperature + 1e-30)
+        order = worth.argsort(stable=True)
+        uncertain = entropy(prior.variance()) > 0
+        order = order[uncertain[order].argsort(stable=True)]
+        return self.admit(order[prior.alive[order]], progress), temperature
+
+    def _raise_prices(
+        self, prices: Tensor, limit: Limit, target: float, curvature: Tensor
+    ) -> Tensor:
+        prior, ones = self.prior, torch.ones_like(curvature)
+        costs = limit.costs(prior.alive).to(prices) / self.members
+        if limit.size(prior.alive) <= target or not costs.any():
+            return prices
+        # In these units the answer lies near tau = 1, whatever the scale of the loss.
+        costs *= curvature.max().clamp(min=1e-20) / costs[costs > 0].min()
+
+        def met(log_tau: float) -> bool:
+            temperature = prior.temperatures(prices + 10**log_tau * costs)
+            _, switch = prior.settled(ones, curvature, temperature)
+            return limit.size(entropy(prior.variance(switch)) > 0) <= target
+
+        index = min(bisect_left(_LOG_TAUS, True, key=met), len(_LOG_TAUS) - 1)
+        return prices + 10 ** _LOG_TAUS[index] * costs
+
+    def admit(self, worst_first: Tensor, progress: float) -> Tensor:
+        """Keep a connected core, then the best groups for as long as they fit."""
+        kept = self.prior.skeleton(worst_first)
+        if self._over_budget(kept):
+            kept = self._cheapest(self.prior.alive)
+        if self._over_budget(kept):
+            kept = self.core.clone()
+        self.core = kept.clone()
+        targets = self._targets(progress)
+        caps = [max(t, limit.size(kept)) for limit, t in zip(self.limits, targets, strict=True)]
+
+        def overflows(groups: Tensor) -> bool:
+            trial = kept.index_fill(0, groups, True)
+            return any(
+                limit.size(trial) > cap for limit, cap in zip(self.limits, caps, strict=True)
+            )
+
+        best = worst_first.flip(0)
+        count = bisect_left(range(len(best)), True, key=lambda i: overflows(best[: i + 1]))
+        kept[best[:count]] = True
+        # Groups are coarse: smaller ones may still fit in what is left.
+        for group in best[count:][:_MOST_REPRIEVES]:
+            if not overflows(group[None]):
+                kept[group] = True
+        return self.prior.tidy(kept)
+
+    def _targets(self, progress: float) -> list[float]:
+        return [
+            limit.target + max(dense - limit.target, 0) * (1 - progress) ** 2
+            for limit, dense in zip(self.limits, self.dense, strict=True)
+        ]
+
+    def _over_budget(self, alive: Tensor) -> bool:
+        return any(limit.strict and limit.size(alive) > limit.target for limit in self.limits)
+
+    def _cheapest(self, alive: Tensor) -> Tensor:
+        costs = torch.zeros_like(self.prior.switch)
+        for limit in self.limits:
+            if limit.strict:
+                costs += limit.costs(alive).to(costs) / limit.target
+        order = costs.argsort(descending=True, stable=True)
+        return self.prior.skeleton(order[alive[order]])
+
+
+def keep_uncertain(prior: Prior) -> Tensor:
+    """Without a budget: the groups of positive entropy, and any that hold the network together."""
+    variance = prior.variance()
+    order = variance.argsort(stable=True)
+    return prior.tidy((entropy(variance) > 0) | prior.skeleton(order[prior.alive[order]]))

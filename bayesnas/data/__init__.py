@@ -1,0 +1,1 @@
+"""Data sets, and batches that are augmented on the device."""

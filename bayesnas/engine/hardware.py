@@ -1,0 +1,80 @@
+"""Devices, precision and ranks. Nothing else knows Fabric."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from lightning_fabric import Fabric
+from torch import Tensor, nn
+
+from bayesnas.errors import UserError
+from bayesnas.settings import Training
+
+
+class Hardware:
+    """With several devices, making one starts the other ranks, unless a launcher has."""
+
+    def __init__(self, settings: Training) -> None:
+        gpus = torch.cuda.device_count()
+        cuda = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
+        devices = int(os.environ.get("LOCAL_WORLD_SIZE", settings.devices))
+        if cuda and devices > gpus:
+            raise UserError(
+                f"{devices} CUDA device(s) asked for, {gpus} found: set device=cpu or fewer devices."
+            )
+        mixed = settings.precision == "bf16-mixed" or (
+            settings.precision == "auto"
+            and cuda
+            and torch.cuda.is_bf16_supported(including_emulation=False)
+        )
+        self._fabric = Fabric(
+            accelerator="cuda" if cuda else "cpu",
+            devices=devices,
+            num_nodes=max(1, int(os.environ.get("WORLD_SIZE", devices)) // devices),
+            precision="bf16-mixed" if mixed else "32-true",
+        )
+        self._fabric.launch()
+        self.device = self._fabric.device
+        self.rank, self.ranks = self._fabric.global_rank, self._fabric.world_size
+
+    def autocast(self) -> AbstractContextManager[None]:
+        return self._fabric.autocast()
+
+    def place(self, model: nn.Module) -> None:
+        """Move `model` to the device, channels last, and give every rank the first one's values."""
+        model.to(self.device)
+        for module in model.modules():
+            if isinstance(module, nn.Conv2d):
+                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.share([*model.parameters(), *model.buffers()])
+
+    def load(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        inputs, targets = (tensor.to(self.device, non_blocking=True) for tensor in batch)
+        return inputs, targets
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def wait(self) -> None:
+        """Until every rank is here."""
+        self._fabric.barrier()
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its mean over the ranks."""
+        if self.ranks > 1:
+            flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+            torch.distributed.all_reduce(flat)
+            parts = flat.div_(self.ranks).split([tensor.numel() for tensor in tensors])
+            for tensor, part in zip(tensors, parts, strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite each tensor with the first rank's."""
+        if self.ranks > 1:
+            for tensor in tensors:
+                dense = tensor.detach().to(self.device).contiguous()
+                torch.distributed.broadcast(dense, 0)
+                tensor.detach().copy_(dense)

@@ -1,0 +1,25 @@
+"""The losses, each a mean over samples, scaled as `bayesnas.curvature` assumes."""
+
+from torch import Tensor
+from torch.nn import functional
+
+
+def loss_of(name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+    outputs = outputs.float()
+    if name == "cross_entropy":
+        return functional.cross_entropy(outputs, targets)
+    targets = targets.to(outputs.dtype).view_as(outputs)
+    if name == "mse":
+        return functional.mse_loss(outputs, targets, reduction="sum") / (2 * len(outputs))
+    total = functional.binary_cross_entropy_with_logits(outputs, targets, reduction="sum")
+    return total / len(outputs)
+
+
+def accuracy_of(name: str, outputs: Tensor, targets: Tensor) -> Tensor | None:
+    """The share of labels that are right, if the loss has labels."""
+    if name == "cross_entropy":
+        labels = targets.argmax(1) if targets.is_floating_point() else targets
+        return (outputs.argmax(1) == labels).float().mean()
+    if name == "bce":
+        return ((outputs > 0) == (targets.view_as(outputs) > 0.5)).float().mean()
+    return None

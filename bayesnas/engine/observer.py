@@ -1,0 +1,58 @@
+"""How a pipeline is watched, saved and stopped. The base class does none of these."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+State = dict[str, Tensor]
+
+
+@dataclass
+class CycleReport:
+    """One cycle's outcome. The tensors have a value for each group."""
+
+    cycle: int
+    step: int
+    gate: Tensor
+    curvature: Tensor
+    variance: Tensor
+    entropy: Tensor
+    measured: Tensor  # the groups that were alive when the cycle began
+    alive: Tensor
+
+    def scalars(self, names: Sequence[str]) -> dict[str, float]:
+        """The measured groups' values, tagged `quantity/name`."""
+        return {
+            f"{quantity}/{name}": value
+            for quantity in ("gate", "curvature", "variance", "entropy")
+            for name, value, measured in zip(
+                names, getattr(self, quantity).tolist(), self.measured.tolist(), strict=True
+            )
+            if measured
+        }
+
+
+class Observer:
+    stop_requested = False
+
+    def log(self, line: str) -> None:
+        pass
+
+    def progress(self, step: int, total: int) -> None:
+        pass
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        pass
+
+    def figure(self, step: int, tag: str, draw: Callable[[], object]) -> None:
+        """`draw` makes a Matplotlib figure."""
+
+    def checkpoint_due(self) -> bool:
+        return False
+
+    def save(self, state: Callable[[], State]) -> None:
+        pass
+
+    def restore(self) -> State | None:
+        return None

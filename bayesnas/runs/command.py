@@ -1,0 +1,118 @@
+"""From the command line to typed settings. Nothing here imports PyTorch, so mistakes show fast."""
+
+import difflib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import Field, asdict, fields, is_dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from bayesnas.errors import Stopped, UserError
+from bayesnas.settings import Command, config_key
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has the folder inside the package, a checkout beside it.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def main(name: str, schema: type[Command]) -> None:
+    """Call `bayesnas.NAME.command.run` with the settings. Bad input ends in one line and exit status 2."""
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        print(_help(name, schema))
+        return
+    store = ConfigStore.instance()
+    store.store("settings", as_config(schema()))
+    for preset in _choices(name)["preset"]:
+        node = OmegaConf.load(CONF / name / f"{preset}.yaml")
+        store.store(preset, node, group="preset", package="_global_")
+
+    def task(config: DictConfig) -> None:
+        settings = _typed(schema, config)
+        import_module(f"bayesnas.{name}.command").run(settings)
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us
+    try:
+        _check_keys(name, schema, sys.argv[1:])
+        hydra.main(str(CONF), name, version_base="1.3")(task)()
+    except (UserError, HydraException, OmegaConfBaseException) as error:
+        _exit(f"error: {_one_line(error)}", 2)
+    except (Stopped, KeyboardInterrupt):
+        _exit("Stopped. The same command resumes the run.", 130)
+
+
+def as_config(settings: Command) -> dict[str, Any]:
+    return {config_key(name): value for name, value in asdict(settings).items()}
+
+
+def _typed(schema: type[Command], config: DictConfig) -> Command:
+    names = {config_key(item.name): item.name for item in fields(schema)}
+    values: Any = OmegaConf.to_container(config, resolve=True)
+    renamed = {names.get(key, key): value for key, value in values.items()}
+    settings: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), renamed))
+    return settings
+
+
+def _choices(name: str) -> dict[str, list[str]]:
+    """The keys that pick a file, with the files that each may pick."""
+    defaults: Any = OmegaConf.to_container(OmegaConf.load(CONF / f"{name}.yaml"))
+    groups = [key for entry in defaults["defaults"] if isinstance(entry, dict) for key in entry]
+    folders = {group: CONF / (name if group == "preset" else group) for group in groups}
+    return {key: sorted(file.stem for file in path.glob("*.yaml")) for key, path in folders.items()}
+
+
+def _keys(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
+    for item in fields(settings):
+        key, value = prefix + config_key(item.name), getattr(settings, item.name)
+        if is_dataclass(value):
+            yield from _keys(value, key + ".")
+        else:
+            yield key, value, item
+
+
+def _check_keys(name: str, schema: type[Command], arguments: list[str]) -> None:
+    """Hydra would suggest adding an unknown key with a plus, which is never what is wanted."""
+    choices = _choices(name)
+    known = [*choices, *(key for key, _, _ in _keys(schema()))]
+    for argument in arguments:
+        key, assigned, value = argument.lstrip("+~").partition("=")
+        if not assigned or key.startswith(("-", "hydra")):
+            continue
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            advice = f"did you mean {close[0]}?" if close else "--help lists the settings."
+            raise UserError(f"{key} is not a setting: {advice}")
+        if key in choices and not set(value.split(",")) <= set(choices[key]):
+            raise UserError(f"{key}={value} is unknown: use one of {', '.join(choices[key])}.")
+
+
+def _help(name: str, schema: type[Command]) -> str:
+    rows = [(key, " | ".join(options)) for key, options in _choices(name).items()]
+    for key, value, item in _keys(schema()):
+        options = item.metadata["choices"]
+        text = item.metadata["help"] + (f": {' | '.join(options)}" if options else "")
+        shown = "..." if isinstance(value, list) else "null" if value is None else value
+        rows.append((f"{key}={shown}", text))
+    lines = [f"  {key:28} {text}" for key, text in rows]
+    usage = f"usage: python -m bayesnas.{name} [KEY=VALUE ...] [--multirun] [--cfg job]"
+    return "\n".join([usage, "", str(schema.__doc__), "", *lines])
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return " ".join(str(error).split())
+    key, cause = getattr(error, "full_key", None), str(error).strip().partition("\n")[0]
+    where = f"{config_key(key)}: " if key else ""
+    return f"{where}{cause.rstrip('.')}. Write KEY=VALUE as --help shows; quote odd characters."
+
+
+def _exit(message: str, status: int) -> None:
+    print(message, file=sys.stderr)
+    raise SystemExit(status)

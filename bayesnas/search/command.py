@@ -1,0 +1,68 @@
+"""A search from a named data set to a run folder."""
+
+import shlex
+from dataclasses import replace
+from functools import partial
+
+from bayesnas.data.load import load_dataset
+from bayesnas.data.loader import Loader, TrainingLoader
+from bayesnas.engine.hardware import Hardware
+from bayesnas.models.architecture import INPUTS, Layout
+from bayesnas.models.operations import OPERATIONS
+from bayesnas.models.supernet import DartsSupernet
+from bayesnas.runs.execute import Result, execute, print_summary
+from bayesnas.runs.folder import RunFolder
+from bayesnas.search.pipeline import Search, SearchResult
+from bayesnas.search.settings import SearchCommand
+
+
+def run(settings: SearchCommand) -> None:
+    dataset = load_dataset(settings.dataset, settings.data_root)
+    hardware, space = Hardware(settings), settings.space
+    hardware.seed(settings.seed)
+    supernet = DartsSupernet(
+        dataset.shape,
+        len(dataset.classes),
+        cells=space.cells,
+        channels=space.channels,
+        nodes=space.nodes,
+        operations=tuple(OPERATIONS) if space.operations is None else space.operations,
+    )
+    batches = TrainingLoader(
+        dataset,
+        settings.batch_size,
+        hardware.device,
+        augmentation=replace(dataset.augmentation, cutout=0),
+        rank=hardware.rank,
+        ranks=hardware.ranks,
+    )
+    validation = dataset.validation and Loader(
+        dataset, dataset.validation, settings.batch_size, hardware.device
+    )
+    layout = Layout(dataset.full_shape, len(dataset.classes))
+    search = Search(supernet, batches, settings, hardware, layout)
+    folder = RunFolder("search", settings)
+
+    def store(found: SearchResult) -> Result:
+        architecture = replace(found.architecture, dataset=dataset.name)
+        folder.write("architecture.json", architecture.to_json().encode())
+        return {"params": found.params, "macs": found.macs, "cell": architecture.notation()}
+
+    work = partial(search.run, validation=validation)
+    execute(folder, hardware, work, store, partial(_summarise, folder, settings))
+
+
+def _summarise(folder: RunFolder, settings: SearchCommand, result: Result) -> None:
+    rows = {
+        f"{kind} {node}": ", ".join(f"{operation}({source})" for operation, source in links)
+        for kind, nodes in result["cell"].items()
+        for node, links in enumerate(nodes, INPUTS)
+    }
+    rows["to train"] = f"{result['params']:,} parameters, {result['macs']:,} MACs"
+    arguments = [f"arch={folder.path / 'architecture.json'}"]
+    if settings.data_root:
+        arguments.append(f"data_root={settings.data_root}")
+    command = f"python -m bayesnas.train {shlex.join(arguments)}"
+    print_summary(
+        folder, result, rows, f"Next, train it (add preset=quick for a trial):\n  {command}"
+    )

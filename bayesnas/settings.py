@@ -1,0 +1,157 @@
+"""Settings that all pipelines share. This module imports no PyTorch, so that mistakes show fast."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from bayesnas.errors import UserError
+
+MAX_CELLS = 200
+MAX_CHANNELS = 1024
+MAX_NODES = 12
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    below: float | None = None,
+    choices: Collection[str] | None = None,
+) -> Any:
+    """A field with its line for `--help` and the range that `Checked` enforces."""
+    bounds = {"at least": least, "above": above, "at most": most, "below": below}
+    bounds = {name: bound for name, bound in bounds.items() if bound is not None}
+    metadata = {"help": help, "bounds": bounds, "choices": choices}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def with_default(owner: type, name: str, default: Any) -> Any:
+    """A setting of `owner`, for a subclass that gives it another default."""
+    (original,) = (item for item in fields(owner) if item.name == name)
+    return field(default=default, metadata=original.metadata)
+
+
+def config_key(name: str) -> str:
+    """`lambda` is a key on the command line and a keyword in Python."""
+    return name.removesuffix("_")
+
+
+@dataclass
+class Checked:
+    """Refuses values outside the range of their `setting`."""
+
+    PREFIX = ""
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value, key = getattr(self, item.name), self.PREFIX + config_key(item.name)
+            if value is None:
+                continue
+            if (choices := item.metadata.get("choices")) and value not in choices:
+                raise UserError(f"{key}={value} is unknown: use one of {', '.join(choices)}.")
+            bounds = item.metadata.get("bounds", {})
+            if not all(_holds(value, *bound) for bound in bounds.items()):
+                wanted = " and ".join(f"{name} {bound:,}" for name, bound in bounds.items())
+                raise UserError(f"{key}={value} is out of range: give a number {wanted}.")
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def _holds(value: float, relation: str, bound: float) -> bool:
+    tests = {
+        "at least": value >= bound,
+        "above": value > bound,
+        "at most": value <= bound,
+        "below": value < bound,
+    }
+    return math.isfinite(value) and tests[relation]
+
+
+@dataclass
+class Budget(Checked):
+    """Up to 1, a fraction of the dense network; above 1, a count."""
+
+    PREFIX = "budget."
+
+    params: float | None = setting(None, "parameters: a count, or up to 1 a fraction", above=0)
+    macs: float | None = setting(None, "multiply-accumulates a sample, likewise", above=0)
+
+
+@dataclass
+class Training(Checked):
+    """What the training loop needs."""
+
+    epochs: int = setting(10, "passes over the training data", least=1)
+    lr: float = setting(0.025, "SGD's peak learning rate; it decays along a cosine", above=0)
+    momentum: float = setting(0.9, "SGD's momentum", least=0, below=1)
+    weight_decay: float = setting(3e-4, "on weights, never on gates", least=0)
+    clip: float = setting(5.0, "the longest that a gradient may be", above=0)
+    loss: str = setting("cross_entropy", "the loss", choices=("cross_entropy", "mse", "bce"))
+    seed: int = setting(0, "the seed of weights, order and augmentation", least=0, below=2**32)
+    device: str = setting("auto", "where to run", choices=("auto", "cpu", "cuda"))
+    devices: int = setting(1, "processes on each machine, which share every batch", least=1)
+    precision: str = setting(
+        "auto",
+        "auto is bf16-mixed on GPUs that have it, else 32",
+        choices=("auto", "32", "bf16-mixed"),
+    )
+
+
+@dataclass
+class Pruning(Training):
+    """What the Bayesian cycle needs besides."""
+
+    budget: Budget = field(default_factory=Budget)
+    lambda_: float | None = setting(None, "a fixed penalty weight, in place of a budget", above=0)
+    curvature: str = setting("factored", "the estimator", choices=("diagonal", "factored", "exact"))
+    curvature_samples: int = setting(512, "samples for each curvature estimate", least=1)
+    cycles: int = setting(10, "rounds of measuring, updating and pruning", least=1, most=10_000)
+    warmup: float = setting(0.3, "the share of training before the first cycle", least=0, below=1)
+    gate_lr: float = setting(0.1, "the gates' learning rate", least=0)
+    noise_variance: float = setting(0.01, "with lambda, the curvature is divided by this", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lambda_ is not None and self.budget.given():
+            raise UserError("lambda and a budget both set the size: drop one, or set lambda=null.")
+
+
+@dataclass
+class Network(Checked):
+    """How found cells are stacked."""
+
+    PREFIX = "network."
+
+    cells: int | None = setting(None, "cells in the network to train", least=3, most=MAX_CELLS)
+    channels: int | None = setting(None, "its first cell's channels", least=4, most=MAX_CHANNELS)
+
+
+@dataclass
+class Data(Checked):
+    """Which data set, and how much of it."""
+
+    PREFIX = "dataset."
+
+    name: str | None = setting(None, "set by dataset=NAME")
+    validation: float = setting(0.05, "the share of training data held out", least=0, below=1)
+    limit: int | None = setting(None, "use at most this many training samples", least=2)
+    size: int | None = setting(None, "shrink images to this many pixels a side", least=4)
+    augment: bool = setting(True, "shift and flip, where that suits the data")
+    download: bool = setting(True, "fetch a missing data set")
+
+
+@dataclass
+class Command(Checked):
+    """What a command needs beyond its pipeline's Python function."""
+
+    dataset: Data = field(default_factory=Data)
+    batch_size: int = setting(64, "samples a step, over all devices", least=2)
+    data_root: str | None = setting(None, "where data lie; else $BAYESNAS_DATA, else the cache")
+    out: str | None = setting(None, "the run folder; else one under runs/ named for the settings")

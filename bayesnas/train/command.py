@@ -1,0 +1,74 @@
+"""Training from an architecture file to a run folder with the exported network."""
+
+from dataclasses import replace
+from functools import partial
+
+from bayesnas.data.load import load_dataset
+from bayesnas.data.loader import Loader, TrainingLoader
+from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.observer import Observer
+from bayesnas.errors import UserError
+from bayesnas.models.architecture import Architecture
+from bayesnas.runs.execute import Result, execute, print_summary
+from bayesnas.runs.export import export_model
+from bayesnas.runs.folder import RunFolder
+from bayesnas.train.pipeline import CellTrainer
+from bayesnas.train.settings import TrainCommand
+
+
+def run(settings: TrainCommand) -> None:
+    if settings.arch is None:
+        raise UserError("arch is missing: give arch=RUN/architecture.json from a search.")
+    architecture = Architecture.load(settings.arch)
+    settings.dataset.name = settings.dataset.name or architecture.dataset
+    if settings.dataset.name is None:
+        raise UserError(f"{settings.arch} names no data set: give dataset=NAME.")
+    dataset = load_dataset(settings.dataset, settings.data_root)
+    layout = replace(architecture.network, input_shape=dataset.shape, classes=len(dataset.classes))
+    architecture = replace(architecture, network=layout, dataset=dataset.name)
+
+    hardware, augmentation = Hardware(settings), dataset.augmentation
+    if settings.cutout is not None:
+        augmentation = replace(augmentation, cutout=settings.cutout)
+    batches = TrainingLoader(
+        dataset,
+        settings.batch_size,
+        hardware.device,
+        augmentation=augmentation,
+        rank=hardware.rank,
+        ranks=hardware.ranks,
+    )
+    validation, test = (
+        split and Loader(dataset, split, settings.batch_size, hardware.device)
+        for split in (dataset.validation, dataset.test)
+    )
+    trainer = CellTrainer(architecture, batches, settings, hardware)
+    folder = RunFolder("train", settings, architecture.to_json())
+
+    def work(observer: Observer) -> Result:
+        trained = trainer.run(observer, validation)
+        result: Result = {"params": trained.params, "macs": trained.macs}
+        for name, held_out in {"validation": validation, "test": test}.items():
+            scores = trainer.evaluate(held_out) if held_out else {}
+            result |= {f"{name}_{score}": value for score, value in scores.items()}
+        return result
+
+    def store(result: Result) -> Result:
+        folder.write("architecture.json", trainer.architecture.to_json().encode())
+        folder.write("model.pt2", export_model(trainer.model, dataset))
+        return result
+
+    execute(folder, hardware, work, store, partial(_summarise, folder, dataset.shape))
+
+
+def _summarise(folder: RunFolder, shape: tuple[int, ...], result: Result) -> None:
+    rows = {"network": f"{result['params']:,} parameters, {result['macs']:,} MACs"}
+    for split in ("validation", "test"):
+        if (accuracy := result.get(f"{split}_accuracy")) is not None:
+            rows[f"{split} accuracy"] = f"{accuracy:.2%}"
+    usage = (
+        "Next, use it anywhere that has PyTorch:\n"
+        f"  model = torch.export.load({str(folder.path / 'model.pt2')!r}).module()\n"
+        f"  logits = model(images)  # floats from 0 to 1, [batch, {', '.join(map(str, shape))}]"
+    )
+    print_summary(folder, result, rows, usage)

@@ -1,0 +1,74 @@
+"""From an architecture and batches to a trained network."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.losses import loss_of
+from bayesnas.engine.observer import Observer
+from bayesnas.engine.trainer import Batches, Trainer
+from bayesnas.graph.cost import count_macs, count_params
+from bayesnas.models.architecture import Architecture
+from bayesnas.models.cells import FoundNetwork
+from bayesnas.train.settings import TrainSettings
+
+
+@dataclass
+class TrainResult:
+    """The model is in eval mode, without its auxiliary head."""
+
+    model: FoundNetwork
+    params: int
+    macs: int
+
+
+def train(architecture: Architecture, batches: Batches, **settings: Any) -> TrainResult:
+    """Build and train the network. The keywords are the fields of `TrainSettings`."""
+    checked = TrainSettings(**settings)
+    with torch.random.fork_rng():
+        return CellTrainer(architecture, batches, checked, Hardware(checked)).run(Observer())
+
+
+class CellTrainer(Trainer):
+    model: FoundNetwork
+    settings: TrainSettings
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        batches: Batches,
+        settings: TrainSettings,
+        hardware: Hardware,
+    ) -> None:
+        layout = replace(architecture.network, **settings.network.given())
+        self.architecture = replace(architecture, network=layout)
+        hardware.seed(settings.seed)
+        model = FoundNetwork(self.architecture, auxiliary=settings.auxiliary > 0)
+        super().__init__(model, batches, settings, hardware)
+
+    def objective(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        self.model.drop_path = self.settings.drop_path * self.step / self.total
+        if self.model.auxiliary is None:
+            return super().objective(inputs, targets)
+        outputs = self.model(inputs)
+        main, auxiliary = (loss_of(self.settings.loss, logits, targets) for logits in outputs)
+        return main + self.settings.auxiliary * auxiliary, outputs[0]
+
+    def run(self, observer: Observer, validation: Batches | None = None) -> TrainResult:
+        self.observer = observer
+        if (state := observer.restore()) is not None:
+            self.load(state)
+        for epoch in range(self.step // len(self.batches) + 1, self.settings.epochs + 1):
+            self.train(epoch * len(self.batches))
+            observer.log(f"epoch {epoch}/{self.settings.epochs}{self.validate(validation)}")
+        self.save()
+        self.hardware.share(self.model.buffers())
+        self.model.auxiliary, self.model.drop_path = None, 0.0
+        example = torch.zeros(
+            1, *self.architecture.network.input_shape, device=self.hardware.device
+        )
+        model = self.model.eval()
+        return TrainResult(model, count_params(model), count_macs(model, example))

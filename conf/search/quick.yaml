@@ -1,0 +1,9 @@
+# Under 3 minutes on 2 cores.
+epochs: 1
+cycles: 6
+curvature_samples: 256
+dataset:
+  limit: 25000
+  size: 16
+space:
+  cells: 5

@@ -1,0 +1,2 @@
+# The defaults are the published recipe.
+{}

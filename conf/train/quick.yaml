@@ -1,0 +1,12 @@
+# Under 3 minutes on 2 cores.
+epochs: 2
+lr: 0.1
+batch_size: 64
+drop_path: 0
+auxiliary: 0
+cutout: 0
+dataset:
+  limit: 15000
+network:
+  cells: 5
+  channels: 16
