@@ -12,7 +12,7 @@ from bayesnas.curvature.rules import RULES, operator_name
 aten = torch.ops.aten
 
 # Activations may be laid out otherwise than when captured, and then a view can fail.
-_RESHAPES = {
+_RESHAPES: dict[Any, Any] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,

@@ -5,14 +5,13 @@ they are taken at the sites where a weight, or anything computed from weights, m
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from bayesnas.curvature.network import Network, evaluate
 from bayesnas.curvature.rules.base import Call, Rule, SampleGradients
@@ -118,8 +117,7 @@ class FactoredWalk:
         if not uses:
             return evaluate(rule, call)
         weights = {id(weight) for _, weight, _ in uses}
-        args = map_aggregate(call.args, lambda x: x.detach() if id(x) in weights else x)
-        result = evaluate(rule, replace(call, args=args))
+        result = evaluate(rule, call.mapped(lambda x: x.detach() if id(x) in weights else x))
         if not result.requires_grad:
             entries.append(result.requires_grad_())
         for _, _, family in uses:

@@ -8,7 +8,14 @@ from torch import Tensor, nn
 
 from bayesnas.curvature.hessian import hessian_diagonal
 from bayesnas.curvature.loss import OutputHessian
-from bayesnas.curvature.stream import Batches, Estimator, Totals, check_outputs, mean_per_sample
+from bayesnas.curvature.stream import (
+    Batches,
+    Estimator,
+    Totals,
+    check_outputs,
+    mean_per_sample,
+    mixes_samples,
+)
 from bayesnas.errors import UserError
 from bayesnas.graph.capture import evaluating
 
@@ -55,6 +62,9 @@ def gate_curvature(
     }
     if not gates:
         raise UserError(f"{type(model).__name__} has no Gate: use hessian_diagonal for weights.")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_var is None:
+            raise mixes_samples(f"layer {name!r}")
     if method == "diagonal":
         return hessian_diagonal(
             model, batches, loss, method, sigma=sigma, generator=generator, parameters=gates

@@ -12,7 +12,7 @@ from bayesnas.curvature.canonical import canonical
 from bayesnas.curvature.rules import operator_name, rule_for
 from bayesnas.curvature.rules.base import Call, Rule
 from bayesnas.curvature.rules.samples import SampleAxis, SamplesMixed, aligned
-from bayesnas.curvature.stream import check_outputs
+from bayesnas.curvature.stream import check_outputs, mixes_samples
 from bayesnas.errors import UserError
 from bayesnas.graph.capture import capture
 
@@ -86,10 +86,7 @@ class Network:
             try:
                 axes[node] = follow(node, known) if follow and len(known) == len(sources) else None
             except SamplesMixed:
-                raise UserError(
-                    f"{_describe(node)} mixes the samples of a batch in eval mode, so a sample has "
-                    f"no curvature of its own. Batch norm needs track_running_stats=True."
-                ) from None
+                raise mixes_samples(_describe(node)) from None
         return axes
 
     @property
@@ -105,8 +102,9 @@ class Network:
             values[node] = step(node, rule, call) if step and rule else evaluate(rule, call)
             if rule is None and _requires_grad(values[node]):
                 raise UserError(
-                    f"There is no curvature rule for {_describe(node)}: write that layer with the "
-                    f"operators in bayesnas.curvature.rules.RULES, or name only parameters after it."
+                    f"There is no curvature rule for {_describe(node)}: write that layer with "
+                    f"the operators in bayesnas.curvature.rules.RULES, or measure only the "
+                    f"parameters that come after it."
                 )
             for source in self._last_reads[node]:
                 del values[source]

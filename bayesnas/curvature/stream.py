@@ -62,6 +62,13 @@ def check_outputs(outputs: object, samples: int) -> Tensor:
     return outputs
 
 
+def mixes_samples(culprit: str) -> UserError:
+    return UserError(
+        f"The {culprit} mixes the samples of a batch in eval mode, so a sample has no curvature "
+        f"of its own. Batch norm needs track_running_stats=True."
+    )
+
+
 def mean_per_sample(
     add_batch: Callable[[Tensor, Totals], None],
     batches: Batches,

@@ -15,8 +15,12 @@ from torch.nn import functional
 from bayesnas.kernels.backend import uses_triton
 
 # Sizes in elements: a tile of gradients that stays in a core's cache, and a chunk of patches.
-_TILE = 2**17
+_TILE = 2**18
 _PATCHES = 2**21
+# From these many pixels, PyTorch's convolution beats copying patches. From these many
+# multiplications a sample, it is best called on one sample at a time.
+_LARGE_IMAGE = 256
+_LARGE_PRODUCT = 2**24
 
 
 class Geometry(NamedTuple):
@@ -29,7 +33,7 @@ class Geometry(NamedTuple):
 def plain_input_curvature(
     h: Tensor, inputs: Tensor, weight: Tensor, geometry: Geometry, masked: bool = False
 ) -> Tensor:
-    """`(W^2)^T h`. If `masked`, `inputs` came from a ReLU, and the result is for the ReLU's input."""
+    """`(W^2)^T h`. If `masked`, it is also taken back through the ReLU that gave `inputs`."""
     h, inputs, weight = _widened(h, inputs, weight)
     result = _conv_backward(h, inputs, weight.square(), geometry, operand=0)
     return torch.ops.aten.threshold_backward(result, inputs, 0) if masked else result
@@ -58,6 +62,8 @@ def sample_gradients(v: Tensor, inputs: Tensor, weight: Tensor, geometry: Geomet
     """Each sample's weight gradient, from one convolution in which the samples are groups."""
     v, inputs = _widened(v, inputs)
     samples = len(v)
+    if samples == 1:
+        return _conv_backward(v, inputs, weight.to(v.dtype), geometry, operand=1)[None]
     stacked = v.new_empty(samples * len(weight), *weight.shape[1:])
     v, inputs = v.flatten(0, 1)[None], inputs.flatten(0, 1)[None]
     grouped = geometry._replace(groups=samples * geometry.groups)
@@ -84,9 +90,11 @@ def squared_gradients(v: Tensor, inputs: Tensor, weight: Tensor, geometry: Geome
     if _fuses(v, inputs):
         return _weight_curvature_op(v, inputs, weight.shape, *geometry, True)
     v, inputs = _widened(v, inputs)
-    if v.is_cpu and geometry.groups == 1:
+    positions = math.prod(v.shape[2:])
+    if v.is_cpu and geometry.groups == 1 and positions < _LARGE_IMAGE:
         return _tiled_squared_gradients(v, inputs, weight.shape, geometry)
-    step = max(1, _PATCHES // weight.numel())
+    alone = v.is_cpu and positions * weight.numel() >= _LARGE_PRODUCT
+    step = 1 if alone else max(1, _PATCHES // weight.numel())
     total = torch.zeros_like(weight, dtype=v.dtype)
     for v_part, input_part in zip(v.split(step), inputs.split(step), strict=True):
         total += plain_squared_gradients(v_part, input_part, weight, geometry)
@@ -120,10 +128,28 @@ def _conv_backward(
             return (rows @ weight.flatten(1)).permute(0, 3, 1, 2)
         return (rows.flatten(0, 2).T @ inputs.permute(0, 2, 3, 1).flatten(0, 2)).view(weight.shape)
     *spacing, groups = geometry
+    if inputs.shape[2:] == signal.shape[2:] == (1, 1) and spacing[2] == (1, 1) and groups == 1:
+        # One pixel meets one tap at most, as in the last stage of a ResNet on small images.
+        y, x = geometry.padding
+        if y < weight.shape[2] and x < weight.shape[3]:
+            return _one_tap_backward(signal.flatten(1), inputs, weight, (y, x), operand)
+    if inputs.shape[2:] == (1, 1):
+        # PyTorch's fallback convolution fails on one pixel with channels-last strides.
+        inputs = inputs.flatten(1).contiguous().view(inputs.shape)
     wanted = [operand == 0, operand == 1, False]
     return torch.ops.aten.convolution_backward(
         signal, inputs, weight, None, *spacing, False, (0, 0), groups, wanted
     )[operand]
+
+
+def _one_tap_backward(
+    rows: Tensor, inputs: Tensor, weight: Tensor, tap: tuple[int, int], operand: int
+) -> Tensor:
+    if operand == 0:
+        return (rows @ weight[:, :, *tap]).view(inputs.shape)
+    result = torch.zeros_like(weight)
+    result[:, :, *tap] = rows.T @ inputs.flatten(1)
+    return result
 
 
 def _tiled_squared_gradients(

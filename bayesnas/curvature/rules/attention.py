@@ -54,10 +54,7 @@ def _attend(call: Call) -> tuple[Tensor, Tensor, Tensor, float]:
 def _attention_squared(call: Call, h: Tensor, index: int) -> Tensor:
     """The rules of its steps in turn: a product, a softmax and a product."""
     p, key, value, scale = _attend(call)
-    if index == VALUE:
-        result = p.square().mT @ h
-    else:
-        result = _through_softmax(h @ value.square().mT, p, -1)
+    result = p.square().mT @ h if index == VALUE else _through_softmax(h @ value.square().mT, p, -1)
     if index == QUERY:
         result = result @ (key * scale).square()
     elif index == KEY:

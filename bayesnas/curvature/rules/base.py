@@ -21,6 +21,11 @@ class Call:
     # The first operand comes from a ReLU that leaves its mask to this call.
     masked: bool = False
 
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Call":
+        """The same call with each tensor among its arguments changed."""
+        args = map_aggregate(self.args, lambda x: change(x) if isinstance(x, Tensor) else x)
+        return replace(self, args=args)
+
     def pull_back(self, index: int, *seeds: Tensor, at: Tensor | None = None) -> list[Tensor]:
         """`J^T seed` for each seed, `J` being the Jacobian in one operand, or in `at` for it."""
         operand = (self.args[index] if at is None else at).detach().requires_grad_()
@@ -57,15 +62,9 @@ class Rule:
 
     def remember(self, call: Call) -> Call:
         """What the backward step needs of `call`: its operands, or else only their shapes."""
-
-        def keep(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            return (
-                value.detach() if self.reads_operands else torch.empty(value.shape, device="meta")
-            )
-
-        return replace(call, args=map_aggregate(call.args, keep))
+        if self.reads_operands:
+            return call.mapped(Tensor.detach)
+        return call.mapped(lambda operand: torch.empty(operand.shape, device="meta"))
 
 
 def sum_per_sample(terms: Tensor, shape: Sequence[int], axis: SampleAxis) -> SampleGradients:

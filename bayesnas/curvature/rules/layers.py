@@ -109,8 +109,7 @@ def _run_channels_last(call: Call) -> Tensor:
 
 def _product_squared(call: Call, h: Tensor, index: int) -> Tensor:
     """Where each entry of the Jacobian is one entry of the other operand, or 1 for a bias."""
-    squares = [arg.square() if isinstance(arg, Tensor) else arg for arg in call.args]
-    return Call(call.operator, squares, call.kwargs).pull_back(index, h)[0]
+    return call.mapped(Tensor.square).pull_back(index, h)[0]
 
 
 def _product_per_sample(call: Call, v: Tensor, index: int, axis: SampleAxis) -> SampleGradients:
@@ -120,7 +119,7 @@ def _product_per_sample(call: Call, v: Tensor, index: int, axis: SampleAxis) -> 
 
 
 def _rows_of_product(node: Node, axes: Mapping[Node, SampleAxis]) -> SampleAxis | None:
-    """Samples may lie along the batch axes of `a @ b`, or, if `b` is one matrix, the rows of `a`."""
+    """Samples lie along the batch axes of `a @ b` or, if `b` is one matrix, the rows of `a`."""
     ranks = [len(shape_of(operand)) for operand in node.args]
     if ranks[1] == 2 and ranks[0] >= 2:
         return first_operand(node, axes)

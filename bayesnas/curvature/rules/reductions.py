@@ -1,4 +1,4 @@
-"""Rules for average pools, reductions and concatenation."""
+"""Rules for average pools, interpolation, reductions and concatenation."""
 
 import sys
 
@@ -40,6 +40,19 @@ def _adaptive_pool_squared(call: Call, h: Tensor, index: int) -> Tensor:
     return call.pull_back(index, scaled)[0]
 
 
+def _interpolation_squared(call: Call, h: Tensor, index: int) -> Tensor:
+    """The Jacobian is a product of one matrix per axis. Interpolating an identity reveals each."""
+    inputs, *settings = call.args
+    for dim in range(2, inputs.ndim):
+        length = inputs.shape[dim]
+        identity = torch.eye(length, dtype=h.dtype, device=h.device)
+        identity = identity.view(1, length, length, *[1] * (inputs.ndim - 3)).movedim(2, dim)
+        images = call.operator(identity.expand(1, length, *inputs.shape[2:]), *settings)
+        matrix = images.movedim(dim, 2).reshape(length, h.shape[dim], -1)[:, :, 0]
+        h = (h.movedim(dim, -1) @ matrix.square().T).movedim(-1, dim)
+    return h
+
+
 def _part_per_sample(call: Call, v: Tensor, index: int, axis: SampleAxis) -> SampleGradients:
     parts, dim = call.args
     part = v.split([part.shape[dim] for part in parts], dim)[index]
@@ -49,4 +62,5 @@ def _part_per_sample(call: Call, v: Tensor, index: int, axis: SampleAxis) -> Sam
 REDUCTION = Rule(_reduction_squared, across_dims)
 AVERAGE_POOL = Rule(_pool_squared)
 ADAPTIVE_AVERAGE_POOL = Rule(_adaptive_pool_squared)
+INTERPOLATION = Rule(_interpolation_squared)
 CONCATENATION = Rule(per_sample=_part_per_sample, weights=range(sys.maxsize), reads_operands=False)
