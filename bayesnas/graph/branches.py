@@ -1,5 +1,6 @@
 """Find the residual branches that can be removed whole."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch import fx
@@ -22,7 +23,20 @@ class Branch:
 
 def find_branches(graph: fx.Graph) -> list[Branch]:
     """Each sum's operand with more layers of its own. Inner branches precede those around them."""
-    overwritten = {storage_owner(node) for node in graph.nodes if mutates(node)}
+    inputs, *_, output = graph.nodes
+    needs = {node: node.all_input_nodes for node in graph.nodes}
+    overwritten = set()
+    for write in filter(mutates, graph.nodes):
+        # A write into a view has no reader of its own: it matters as long as the tensor does.
+        overwritten.add(owner := storage_owner(write))
+        needs[owner].append(write)
+    roots = [inputs, output, *needs.keys() - _reach([output], needs.__getitem__)]
+
+    def body(end: Node) -> frozenset[Node]:
+        if len(end.users) > 1:
+            return frozenset()
+        return frozenset(needs.keys() - _reach(roots, lambda node: set(needs[node]) - {end}))
+
     branches = []
     for join in graph.nodes:
         if op_name(join) != "add" or join.kwargs or join in overwritten:
@@ -32,34 +46,24 @@ def find_branches(graph: fx.Graph) -> list[Branch]:
             shape(operand) == shape(join) and sample_layout(operand) for operand in operands
         ):
             continue
-        bodies = [_body(operand) for operand in operands]
-        depths = [sum(op_name(node) in LAYERS for node in body) for body in bodies]
+        bodies = [body(operand) for operand in operands]
+        depths = [sum(op_name(node) in LAYERS for node in nodes) for nodes in bodies]
         side = depths.index(max(depths))
-        if depths[0] != depths[1] and _reads_input_values(operands[1 - side]):
+        # A position embedding grows with the batch too, but is no shortcut.
+        if depths[0] != depths[1] and inputs in _reach([operands[1 - side]], _tensor_inputs):
             branches.append(Branch(join, operands[side], operands[1 - side], bodies[side]))
     return branches
 
 
-def _body(end: Node) -> frozenset[Node]:
-    if len(end.users) > 1 or end.op == "placeholder":
-        return frozenset()
-    body, frontier = {end}, [end]
-    while frontier:
-        for source in frontier.pop().all_input_nodes:
-            if source.op != "placeholder" and source not in body and body >= source.users.keys():
-                body.add(source)
-                frontier.append(source)
-    return frozenset(body)
+def _tensor_inputs(node: Node) -> list[Node]:
+    return [source for source in node.all_input_nodes if shape(source) is not None]
 
 
-def _reads_input_values(node: Node) -> bool:
-    """False for a position embedding, which grows with the batch but is no shortcut."""
-    seen, frontier = {node}, [node]
+def _reach(roots: list[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    seen, frontier = set(roots), list(roots)
     while frontier:
-        current = frontier.pop()
-        if current.op == "placeholder":
-            return True
-        sources = {n for n in current.all_input_nodes if shape(n) is not None} - seen
-        seen |= sources
-        frontier += sources
-    return False
+        for node in neighbours(frontier.pop()):
+            if node not in seen:
+                seen.add(node)
+                frontier.append(node)
+    return seen

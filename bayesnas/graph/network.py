@@ -25,7 +25,8 @@ class Program:
 
     def __setstate__(self, state: tuple[str, dict[str, str], dict[str, Any]]) -> None:
         self.source, self._modules, self._values = state
-        scope = {name: import_module(path) for name, path in self._modules.items()} | self._values
+        scope = dict(self._values)
+        scope.update((name, import_module(path)) for name, path in self._modules.items())
         exec(self.source, scope)
         self._forward = scope["forward"]
 

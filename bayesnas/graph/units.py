@@ -108,19 +108,19 @@ class Units:
         sides += [(f"{x.name} inputs", coupling.columns(x)) for x in flow.layers]
         # Refine one partition by every side of every layer.
         part = np.zeros(len(self) + 1, dtype=np.int64)
-        names = np.zeros(len(self) + 1, dtype=object)
+        origins = np.zeros(len(self) + 1, dtype=np.int64)
         widths = np.full(len(self) + 1, np.iinfo(np.int64).max)
-        for name, side in reversed(sides):
+        for origin, (_, side) in reversed(list(enumerate(sides))):
             units, repeats = np.unique(side, return_counts=True)
             part[units] = part.max() + 1 + np.unique(part[units], return_inverse=True)[1]
-            names[units], widths[units] = name, np.minimum(widths[units], repeats)
+            origins[units], widths[units] = origin, np.minimum(widths[units], repeats)
         features = {int(coupling.columns(layer)[0]) for layer in coupling.selectors}
         part = part[: len(self) - len(coupling.branches)]
         groups = []
-        for first in np.sort(np.unique(part, return_index=True)[1]):
+        for first in sorted(np.unique(part, return_index=True)[1], key=lambda u: (origins[u], u)):
             kind: Any = "features" if first in features else "channels"
-            units = np.flatnonzero(part == part[first])
-            groups.append(Group(names[first], kind, torch.from_numpy(units), int(widths[first])))
+            members = torch.from_numpy(np.flatnonzero(part == part[first]))
+            groups.append(Group(sides[origins[first]][0], kind, members, int(widths[first])))
         for unit, branch in coupling.branches.items():
             inside = [layer.name.split(".") for layer in flow.layers if layer.node in branch.body]
             shared = takewhile(lambda steps: len(set(steps)) == 1, zip(*inside, strict=False))
