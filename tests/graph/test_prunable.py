@@ -1,0 +1,181 @@
+"""The cut network as a module: it trains, shrinks, saves and exports."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torchvision.ops import StochasticDepth
+
+from bayesnas.errors import UserError
+from bayesnas.graph import flow
+from bayesnas.graph.capture import capture
+from bayesnas.graph.compare import mismatch
+from bayesnas.graph.cost import count_macs, count_params
+from bayesnas.graph.prunable import Prunable
+from bayesnas.models.lenet import lenet5, lenet300
+from bayesnas.models.resnet import resnet20
+from tests.graph.checks import Wired, cut_and_check, enliven, mask_within, random_mask
+
+
+@pytest.fixture
+def inputs():
+    torch.manual_seed(0)
+    return torch.randn(6, 3, 8, 8)
+
+
+def noisy_model(extra=lambda m, x: x):
+    def wiring(m, x):
+        x = m.stem(x)
+        return m.head(extra(m, x + m.branch(x)).mean((2, 3)))
+
+    return Wired(
+        wiring,
+        stem=nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True)),
+        branch=nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), StochasticDepth(0.5, "row")),
+        head=nn.Sequential(nn.Dropout(0.3), nn.Linear(8, 4)),
+    )
+
+
+@pytest.mark.parametrize(
+    "clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_training_matches_the_original_in_outputs_gradients_and_statistics(inputs, clone):
+    model = noisy_model()
+    traced = clone(Prunable(model, inputs).model.eval())
+    outputs = []
+    for module in model, traced:
+        torch.manual_seed(1)
+        outputs.append(module.train()(inputs))
+        outputs[-1].square().sum().backward()
+    torch.testing.assert_close(*outputs)
+    for name, parameter in model.named_parameters():
+        torch.testing.assert_close(traced.get_parameter(name).grad, parameter.grad)
+    torch.testing.assert_close(traced.eval()(inputs), model.eval()(inputs))
+
+
+def test_other_training_behaviour_is_dropped_with_a_warning(inputs):
+    model = noisy_model(lambda m, x: x + torch.randn_like(x) if m.training else x)
+    with pytest.warns(UserWarning, match="does more in training"):
+        traced = Prunable(model, inputs).model
+    assert mismatch(traced, model, inputs) == 0
+    assert not torch.equal(traced(inputs), traced(inputs))
+    assert traced.get_buffer("stem.1.running_mean").any()
+
+
+def test_the_callers_model_is_never_changed(inputs):
+    model = noisy_model()
+    before = copy.deepcopy(model.state_dict())
+    network = Prunable(model, inputs)
+    network.model(inputs).sum().backward()
+    network.fold(torch.rand(len(network.keep)))
+    network.cut(random_mask(network), carry=inputs)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.training
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_kept_indices_let_optimiser_state_follow_repeated_cuts(inputs):
+    network = Prunable(resnet20().to(memory_format=torch.channels_last), inputs)
+    followers = {name: p.detach().clone() for name, p in network.model.named_parameters()}
+    for _ in range(2):
+        size = count_params(network.model)
+        kept = network.cut(random_mask(network, 0.8)).kept
+        followers = {name: kept[name](old) for name, old in followers.items() if name in kept}
+        torch.testing.assert_close(followers, dict(network.model.named_parameters()))
+        assert count_params(network.model) < size
+    weight = network.model.get_parameter("stem.0.weight")
+    assert weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_coupled_layers_are_cut_once_so_the_size_asked_for_is_reached(inputs):
+    model = enliven(resnet20(), inputs)
+    network, budget = Prunable(model, inputs), 0.5 * count_macs(model, inputs)
+    cut_and_check(model, network, mask_within(network, budget), inputs)
+    assert 0.97 * budget <= count_macs(network.model, inputs) <= budget
+
+
+def test_widths_round_up_with_the_best_units(inputs):
+    network = Prunable(resnet20(), inputs)
+    scores = torch.rand(len(network.keep))
+    keep = network.legalise(scores > 0.4, scores, multiple=8)
+    for group in network.groups:
+        inside, ranks = keep[group.units], scores[group.units]
+        assert inside.all() or not inside.any() or ranks[inside].min() > ranks[~inside].max()
+    network.cut(keep)
+    widths = set(network.widths().values()) - {10}
+    assert {width % 8 for width in widths} == {0}
+    assert widths - {0, 16, 32, 64}
+
+
+def test_the_smallest_legal_network_keeps_one_path():
+    network = Prunable(lenet5(), torch.randn(2, 1, 28, 28))
+    network.cut(network.legalise(~network.keep, torch.rand(len(network.keep))))
+    assert network.widths() == {"conv1": 1, "conv2": 1, "fc1": 1, "fc2": 10}
+    assert network.model.fc1.weight.shape == (1, 1)
+
+
+def test_input_pixels_are_units():
+    model, inputs = lenet300(), torch.randn(2, 1, 28, 28)
+    network = Prunable(model, inputs)
+    keep = torch.zeros_like(network.keep)
+    for group in network.groups:
+        count = {"fc1 inputs": 97, "fc1": 71, "fc2": 33}[group.name]
+        keep[group.units[torch.randperm(len(group.units))[:count]]] = True
+    cut_and_check(model, network, keep, inputs)
+    assert count_macs(network.model, inputs) == 9560
+
+
+def test_masks_that_cannot_be_cut_are_refused(inputs):
+    network = Prunable(noisy_model(), inputs)
+    everything = network.keep
+    with pytest.raises(UserError, match=r"leaves conv2d in stem\.0 no channels"):
+        network.cut(~everything)
+    network.cut(random_mask(network, 0.3))
+    with pytest.raises(ValueError, match="earlier cut"):
+        network.cut(everything)
+
+
+def test_a_wrong_rule_is_caught_by_the_check(inputs, monkeypatch):
+    monkeypatch.setitem(flow.RULES, "softmax", flow.RULES["clone"])
+    network = Prunable(noisy_model(lambda m, x: x.softmax(1)), inputs)
+    dense = network.model
+    with pytest.raises(RuntimeError, match="differs from the masked one"):
+        network.cut(random_mask(network, 0.4))
+    assert network.model is dense
+
+
+def test_a_model_that_cannot_be_captured_is_named(inputs):
+    with pytest.raises(UserError, match="cannot capture Wired"):
+        Prunable(Wired(lambda _, x: x if x.sum() > 0 else -x), inputs)
+
+
+def test_tensors_made_in_the_forward_pass_follow_the_device(inputs):
+    model = noisy_model(lambda m, x: x + torch.arange(6, device=x.device))
+    network = Prunable(model, inputs)
+    network.cut(random_mask(network))
+    assert network.model.to("meta")(inputs.to("meta")).is_meta
+
+
+LOAD = """
+import sys, torch
+inputs, expected = torch.load("case.pt")
+model = torch.export.load("model.pt2").module()
+for batch in 1, 6:
+    torch.testing.assert_close(model(inputs[:batch]), expected[:batch])
+assert "bayesnas" not in sys.modules
+"""
+
+
+def test_the_file_is_smaller_and_loads_with_pytorch_alone(inputs, tmp_path):
+    model = lenet5((3, 8, 8))
+    network = Prunable(model, inputs)
+    network.cut(random_mask(network, 0.3), carry=inputs)
+    for name, module in ("dense.pt2", model), ("model.pt2", network.model):
+        torch.export.save(capture(module, inputs, any_batch=True), tmp_path / name)
+    assert (tmp_path / "model.pt2").stat().st_size < (tmp_path / "dense.pt2").stat().st_size / 4
+    torch.save((inputs, network.model.eval()(inputs).detach()), tmp_path / "case.pt")
+    subprocess.run([sys.executable, "-I", "-c", LOAD], cwd=tmp_path, check=True)
