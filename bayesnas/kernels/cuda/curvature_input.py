@@ -74,34 +74,47 @@ def input_curvature_kernel(
     has_column = column < span
     channel = span_index * span + column
 
+    # Offsets stay one row or one column until a load, as whole tiles of them fill the registers.
+    if DOT:
+        depth = tl.arange(0, DEPTH)[None, :]
+        first_output, weight_column = span_index * GROUP_OUTPUTS + depth, column
+    else:
+        first_output, weight_column = column // GROUP_INPUTS * GROUP_OUTPUTS, column % GROUP_INPUTS
+    first_pixels = h + sample * h_strides[0]
+    first_taps = weight + weight_column * weight_strides[1]
+
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for tap in range(TAPS_Y * TAPS_X):
-        tap_y, tap_x = tap // TAPS_X, tap % TAPS_X
+    for tap_y in range(TAPS_Y):
         shift_y = phase_y + padding[0] - tap_y * dilation[0]
-        shift_x = phase_x + padding[1] - tap_x * dilation[1]
-        if (shift_y % STRIDE_Y == 0) & (shift_x % STRIDE_X == 0):
-            out_y, out_x = coarse_y + shift_y // STRIDE_Y, coarse_x + shift_x // STRIDE_X
-            taps = weight + tap_y * weight_strides[2] + tap_x * weight_strides[3]
-            for start in range(0, GROUP_OUTPUTS, DEPTH):
-                if DOT:
-                    depth = start + tl.arange(0, DEPTH)
-                    output = span_index * GROUP_OUTPUTS + depth
-                    h_output, h_mask = output[None, :], (depth < GROUP_OUTPUTS)[None, :]
-                    w_offset = output[:, None] * weight_strides[0] + column * weight_strides[1]
-                    w_mask = (depth < GROUP_OUTPUTS)[:, None] & has_column
-                else:
-                    h_output, h_mask = column // GROUP_INPUTS * GROUP_OUTPUTS + start, has_column
-                    w_offset = h_output * weight_strides[0]
-                    w_offset += column % GROUP_INPUTS * weight_strides[1]
-                    w_mask = has_column
-                left = load_pixels(
-                    h, h_strides, output_size, sample, h_output, out_y, out_x, has_row & h_mask
-                )
-                right = tl.load(taps + w_offset, mask=w_mask, other=0.0).to(tl.float32)
-                if DOT:
-                    total = tl.dot(left, right * right, total, input_precision=PRECISION)
-                else:
-                    total += left * (right * right)
+        if shift_y % STRIDE_Y == 0:
+            out_y = coarse_y + shift_y // STRIDE_Y
+            has_y = has_row & (out_y >= 0) & (out_y < output_size[0])
+            line = first_pixels + out_y * h_strides[2]
+            line_taps = first_taps + tap_y * weight_strides[2]
+            for tap_x in range(TAPS_X):
+                shift_x = phase_x + padding[1] - tap_x * dilation[1]
+                if shift_x % STRIDE_X == 0:
+                    out_x = coarse_x + shift_x // STRIDE_X
+                    has_pixel = has_y & (out_x >= 0) & (out_x < output_size[1])
+                    pixels = line + out_x * h_strides[3]
+                    taps = line_taps + tap_x * weight_strides[3]
+                    for start in range(0, GROUP_OUTPUTS, DEPTH):
+                        output = first_output + start
+                        if DOT:
+                            has_output = depth < GROUP_OUTPUTS - start
+                            tap_output, has_tap = (
+                                tl.trans(output),
+                                tl.trans(has_output) & has_column,
+                            )
+                        else:
+                            has_output, tap_output, has_tap = has_column, output, has_column
+                        left = tl.load(pixels + output * h_strides[1], has_pixel & has_output, 0.0)
+                        right = tl.load(taps + tap_output * weight_strides[0], has_tap, 0.0)
+                        left, right = left.to(tl.float32), right.to(tl.float32)
+                        if DOT:
+                            total = tl.dot(left, right * right, total, input_precision=PRECISION)
+                        else:
+                            total += left * (right * right)
 
     inside = has_row & has_column
     if MASKED:
@@ -125,6 +138,9 @@ def launch(
     stride_y, stride_x = spacing[:2]
     group_inputs, group_outputs = channels // groups, len(weight) // groups
     dot = fills_a_dot(group_inputs, group_outputs)
+    if dot:
+        # So that a tile's row of weights is read in one piece.
+        weight = weight.contiguous(memory_format=torch.channels_last)
     span = group_inputs if dot else channels
     pixels = samples * triton.cdiv(height, stride_y) * triton.cdiv(width, stride_x)
     columns = block_size(span, DOT_MINIMUM if dot else 1, 64)
