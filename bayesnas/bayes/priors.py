@@ -14,6 +14,7 @@ from bayesnas.bayes.groups import Groups
 from bayesnas.bayes.topology import Topology
 
 SETTLING_STEPS = 60
+CEILING = 1e12  # of switches and curvatures, so that their product is finite even at T = 0
 
 
 class Prior(nn.Module):
@@ -92,15 +93,14 @@ class Prior(nn.Module):
     def _tempered(self, curvature: Tensor, temperature: Tensor | float) -> Tensor:
         if isinstance(temperature, Tensor):
             temperature = torch.stack(torch.broadcast_tensors(*self.spread(temperature))).amax(0)
-        # The ceiling keeps `gamma * H` finite at a temperature of zero.
         ratio = (curvature / temperature).nan_to_num(0)
-        return ratio.clamp(updates.CURVATURE_FLOOR, 1e12)
+        return ratio.clamp(updates.CURVATURE_FLOOR, CEILING)
 
     def _reweight(
         self, weight: Tensor, curvature: Tensor, variance: Tensor
     ) -> tuple[Tensor, Tensor]:
         omega = self.sum(updates.slope(variance, curvature)).sqrt()
-        return omega, self.sum(weight.square()).sqrt() / omega
+        return omega, (self.sum(weight.square()).sqrt() / omega).clamp_(max=CEILING)
 
 
 class HardPrior(Prior):

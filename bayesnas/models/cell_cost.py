@@ -1,8 +1,7 @@
 """What each candidate operation adds to the size of the network that will be trained."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -24,7 +23,8 @@ class LinearCost(NamedTuple):
         return self.base + int(self.costs[alive[: len(self.costs)]].sum())
 
 
-def link_costs(links: Sequence[Link], layout: Layout) -> dict[str, LinearCost]:
+@lru_cache(maxsize=8)
+def link_costs(links: tuple[Link, ...], layout: Layout) -> dict[str, LinearCost]:
     """Parameters and MACs, with one cost for each link of the normal, then the reduction cell."""
     weightless = tuple(dict.fromkeys(replace(link, operation="max_pool_3x3") for link in links))
     with torch.device("meta"):

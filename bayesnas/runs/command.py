@@ -4,6 +4,7 @@ import difflib
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import Field, asdict, fields, is_dataclass
 from importlib import import_module
 from pathlib import Path
@@ -35,13 +36,21 @@ def main(name: str, schema: type[Command]) -> None:
         store.store(preset, node, group="preset", package="_global_")
 
     def task(config: DictConfig) -> None:
-        settings = _typed(schema, config)
-        import_module(f"bayesnas.{name}.command").run(settings)
+        # Hydra adds a line of its own to any error that leaves a task.
+        with _brief_errors():
+            settings = _typed(schema, config)
+            import_module(f"bayesnas.{name}.command").run(settings)
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us
-    try:
+    with _brief_errors():
         _check_keys(name, schema, sys.argv[1:])
         hydra.main(str(CONF), name, version_base="1.3")(task)()
+
+
+@contextmanager
+def _brief_errors() -> Iterator[None]:
+    try:
+        yield
     except (UserError, HydraException, OmegaConfBaseException) as error:
         _exit(f"error: {_one_line(error)}", 2)
     except (Stopped, KeyboardInterrupt):

@@ -7,9 +7,6 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
@@ -61,10 +58,7 @@ def print_summary(
         "time": str(timedelta(seconds=round(result["seconds"]))),
         "curves": shlex.join(["tensorboard", "--logdir", str(folder.path)]),
     }
-    table = Table(show_header=False, box=None, padding=(0, 2, 0, 0))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for name, value in rows.items():
-        table.add_row(name, Text(value))
-    Console().print(table)
-    print(f"\n{next_step}")
+    width = max(map(len, rows))
+    print(
+        "", *(f"{name:{width}}  {value}" for name, value in rows.items()), "", next_step, sep="\n"
+    )

@@ -1,0 +1,172 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import spearmanr
+from torch.utils.data import DataLoader, TensorDataset
+
+from bayesnas.bayes.budget import keep_uncertain
+from bayesnas.curvature import gate_curvature
+from bayesnas.data.load import load_dataset
+from bayesnas.data.loader import Loader, TrainingLoader
+from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.trainer import Trainer
+from bayesnas.errors import UserError
+from bayesnas.graph.cost import count_macs, count_params
+from bayesnas.models.architecture import Layout
+from bayesnas.models.cells import FoundNetwork
+from bayesnas.search import Budget, DartsSupernet, search
+from bayesnas.search.pipeline import Search
+from bayesnas.search.settings import SearchSettings
+from bayesnas.settings import Data, Network, Training
+from bayesnas.train import train
+from tests.models.cells import darts_v2
+
+NETWORK = Network(cells=5, channels=8)
+
+
+@pytest.fixture(scope="module")
+def digits():
+    return load_dataset(Data("digits"))
+
+
+def is_connected(links, nodes):
+    reached = {0, 1}
+    for link in links:
+        assert link.source in reached
+        reached.add(link.target)
+    return reached == set(range(2 + nodes)) and {0, 1} <= {link.source for link in links}
+
+
+def counted(architecture):
+    with torch.device("meta"):
+        network, x = FoundNetwork(architecture), torch.empty(1, *architecture.network.input_shape)
+    return {"params": count_params(network), "macs": count_macs(network, x)}
+
+
+def untrained_search(nodes, **changes):
+    supernet = DartsSupernet((1, 9, 8), 3, cells=4, channels=4, nodes=nodes)
+    checked = SearchSettings(network=NETWORK, **changes)
+    return Search(supernet, [None], checked, Hardware(checked))
+
+
+def rough(shape, dead):
+    """Values over many orders of magnitude, a share of them zero."""
+    return torch.randn(shape).mul(5).exp() * (torch.rand(shape) >= dead)
+
+
+@settings(max_examples=12)
+@given(
+    seed=st.integers(0, 999),
+    nodes=st.integers(1, 4),
+    dead=st.sampled_from([0, 0.7, 1]),
+    measure=st.sampled_from(["params", "macs"]),
+    slack=st.sampled_from([0, 0.02, 0.3]),
+)
+def test_budgeted_cells_are_connected_and_never_too_large(seed, nodes, dead, measure, slack):
+    torch.manual_seed(seed)
+    size = untrained_search(nodes).costs[measure]
+    limit = size.base + slack * int(size.costs.sum())
+    run = untrained_search(nodes, budget=Budget(**{measure: limit}))
+    for progress in (0.5, 1):
+        run.prior.alive, _ = run.cycle.controller.decide(
+            rough(run.supernet.scale.shape, dead), progress
+        )
+        assert run.prior.variance().isfinite().all()
+    found = run.supernet.derive(run.prior.alive, run.prior.variance(), run.layout)
+    assert is_connected(found.normal, nodes) and is_connected(found.reduction, nodes)
+    assert counted(found) == {name: cost(run.prior.alive) for name, cost in run.costs.items()}
+    assert counted(found)[measure] <= limit
+
+
+@settings(max_examples=12)
+@given(seed=st.integers(0, 999), nodes=st.integers(1, 4), dead=st.sampled_from([0, 0.7, 0.95, 1]))
+def test_cells_pruned_as_published_are_connected(seed, nodes, dead):
+    torch.manual_seed(seed)
+    run = untrained_search(nodes, lambda_=0.01)
+    for _ in range(3):
+        run.prior.update(*(rough(run.supernet.scale.shape, dead) for _ in range(2)), 0.01)
+        run.prior.alive = keep_uncertain(run.prior)
+        assert run.prior.variance().isfinite().all()
+    found = run.supernet.derive(run.prior.alive, run.prior.variance(), run.layout)
+    assert is_connected(found.normal, nodes) and is_connected(found.reduction, nodes)
+
+
+def test_an_impossible_budget_is_refused_with_the_least_size():
+    least = untrained_search(2).costs["params"].base
+    with pytest.raises(UserError, match=f"smallest network has {least:,}"):
+        untrained_search(2, budget=Budget(params=least - 1))
+
+
+def test_the_python_api_goes_from_a_loader_to_an_accurate_network(digits, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (everything,) = Loader(digits, digits.train, 10_000)
+    loader = DataLoader(TensorDataset(*everything), 64, shuffle=True)
+    supernet = DartsSupernet((1, 8, 8), 10, cells=3, channels=8, nodes=2)
+    before, random_state = copy.deepcopy(supernet.state_dict()), torch.get_rng_state()
+    options = {"budget": Budget(params=0.4), "epochs": 1, "cycles": 3, "network": NETWORK}
+
+    found = search(supernet, loader, **options)
+    trained = train(found.architecture, loader, epochs=4, lr=0.1)
+
+    assert torch.equal(torch.get_rng_state(), random_state) and not list(tmp_path.iterdir())
+    torch.testing.assert_close(supernet.state_dict(), before, rtol=0, atol=0)
+    assert search(supernet, loader, **options).architecture == found.architecture
+    assert search(supernet, loader, **options, seed=1).architecture != found.architecture
+    assert (trained.params, trained.macs) == (found.params, found.macs)
+    ((inputs, targets),) = Loader(digits, digits.test, 10_000)
+    assert (trained.model(inputs).argmax(1) == targets).float().mean() > 0.9
+
+
+def test_mixed_precision_trains_in_bfloat16(digits):
+    seen, architecture = set(), darts_v2(Layout((1, 8, 8), 10, cells=3, channels=8))
+    options = {"epochs": 2, "lr": 0.1, "auxiliary": 0, "precision": "bf16-mixed"}
+
+    def record(module, inputs, output):
+        if isinstance(module, torch.nn.Conv2d):
+            seen.add(output.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(record):
+        model = train(architecture, TrainingLoader(digits, 64), **options).model
+    assert torch.bfloat16 in seen
+    ((inputs, targets),) = Loader(digits, digits.test, 10_000)
+    assert (model(inputs).argmax(1) == targets).float().mean() > 0.7
+
+
+def test_factored_ranks_a_trained_supernets_gates_as_exact_does(digits):
+    torch.manual_seed(0)
+    supernet, training = (
+        DartsSupernet((1, 8, 8), 10, cells=3, channels=8),
+        Training(epochs=2, lr=0.1),
+    )
+    supernet.balance()
+    trainer = Trainer(
+        supernet, TrainingLoader(digits, 64), training, Hardware(training), gate_lr=0.1
+    )
+    trainer.train()
+    assert trainer.evaluate(Loader(digits, digits.validation, 128))["accuracy"] > 0.9
+    batches = list(Loader(digits, digits.train.subset(torch.arange(512)), 128))
+    factored, exact = (
+        gate_curvature(supernet, batches, method=method)["gate.weight"].flatten()
+        for method in ("factored", "exact")
+    )
+    assert spearmanr(factored, exact).statistic >= 0.98
+
+
+def test_exact_gate_curvature_through_the_cpu_kernels_matches_autograd_in_float64():
+    torch.manual_seed(0)
+    supernet, x = DartsSupernet((1, 5, 6), 3, cells=3, channels=4, nodes=2), torch.randn(2, 1, 5, 6)
+    supernet.balance()
+    actual = gate_curvature(supernet, [(x, torch.zeros(2).long())], method="exact")["gate.weight"]
+    oracle = copy.deepcopy(supernet).double().eval()
+    logits, wanted = oracle(x.double()), 0
+    for row in logits:
+        grads = [
+            torch.autograd.grad(logit, oracle.gate.weight, retain_graph=True)[0] for logit in row
+        ]
+        jacobian, p = torch.stack(grads), row.detach().softmax(0)
+        hessian = p.diag() - p.outer(p)
+        wanted += torch.einsum("aij,ab,bij->ij", jacobian, hessian, jacobian) / len(x)
+    torch.testing.assert_close(actual, wanted.float(), rtol=1e-3, atol=1e-6 * wanted.max().item())

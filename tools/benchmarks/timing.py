@@ -1,0 +1,50 @@
+"""Timing and peak memory, on a CPU or a GPU."""
+
+import resource
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import torch
+
+
+def median_seconds(function, device, repeats, warmups=2, calls=1):
+    """The median time of a call, over `repeats` bursts of `calls` each."""
+    times = []
+    for _ in range(warmups + repeats):
+        _wait(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        _wait(device)
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times[warmups:])
+
+
+def peak_megabytes(device):
+    """On a CPU, of the whole process."""
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e6
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def in_new_process(function, *arguments):
+    """So that one contender's memory does not count against the next."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def relative_error(actual, wanted):
+    """The length of the difference over that of `wanted`, for lists of tensors."""
+    actual, wanted = (
+        torch.cat([x.detach().double().flatten() for x in xs]) for xs in (actual, wanted)
+    )
+    return float((actual - wanted).norm() / wanted.norm())
+
+
+def _wait(device):
+    if device == "cuda":
+        torch.cuda.synchronize()
