@@ -21,7 +21,7 @@ class Hardware:
         devices = int(os.environ.get("LOCAL_WORLD_SIZE", settings.devices))
         if cuda and devices > gpus:
             raise UserError(
-                f"{devices} CUDA device(s) asked for, {gpus} found: set device=cpu or fewer devices."
+                f"{devices} CUDA device(s) asked for, {gpus} found: lower devices, or device=cpu."
             )
         mixed = settings.precision == "bf16-mixed" or (
             settings.precision == "auto"
@@ -46,7 +46,7 @@ class Hardware:
         model.to(self.device)
         for module in model.modules():
             if isinstance(module, nn.Conv2d):
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                module.to(memory_format=torch.channels_last)
         self.share([*model.parameters(), *model.buffers()])
 
     def load(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

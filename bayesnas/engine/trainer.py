@@ -106,6 +106,7 @@ class Trainer:
             if stop or self.observer.checkpoint_due():
                 self.save()
             if stop:
+                self.hardware.wait()  # or a launcher may end the rank that is still saving
                 raise Stopped
 
     @torch.no_grad()

@@ -1,7 +1,7 @@
 """Batch norm's per-channel arithmetic, for several norms at once. `None` is the identity."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ def normalisers(
     zeros = like.new_zeros(like.shape[1], dtype=torch.float32)
     ones = zeros + 1
     measured = iter(_measure([norm for norm in norms if norm and uses_batch(norm)], moments, count))
-    rows = []
+    rows: list[Tensor] = []
     for norm in norms:
         if norm is None:
             rows += [zeros, ones, ones, zeros, zeros]
@@ -57,12 +57,16 @@ def normalisers(
             mean, variance = next(measured)
             share = ones
         else:
-            mean, variance, share = norm.running_mean, norm.running_var, zeros
+            (mean, variance, _), share = _running(norm), zeros
         weight, bias = (norm.weight, norm.bias) if norm.affine else (ones, zeros)
         rows += [mean, variance + norm.eps, weight, bias, share]
     mean, variance, weight, bias, share = torch.stack(rows).view(len(norms), 5, -1).unbind(1)
     inverse_std = variance.rsqrt()
     return Normalisers(mean.contiguous(), inverse_std, weight * inverse_std, bias, share / count)
+
+
+def _running(norm: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return norm.running_mean, norm.running_var, norm.num_batches_tracked
 
 
 def _measure(
@@ -80,8 +84,8 @@ def _measure(
     running, fresh, rates, counters = [], [], [], []
     for norm, *statistics in zip(norms, mean.unbind(), unbiased.unbind(), strict=True):
         if norm.track_running_stats:
-            seen = norm.num_batches_tracked
-            running += [norm.running_mean, norm.running_var]
+            *tracked, seen = _running(norm)
+            running += tracked
             fresh += statistics
             rates += [1 / (int(seen) + 1) if norm.momentum is None else norm.momentum] * 2
             counters.append(seen)

@@ -1,8 +1,7 @@
 """What each candidate operation adds to the size of the network that will be trained."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,8 @@ from bayesnas.models.cells import FoundNetwork
 from bayesnas.models.operations import OPERATIONS, apply
 
 
-class LinearCost(NamedTuple):
+@dataclass(frozen=True)
+class LinearCost:
     """A size that is `base` plus the `costs` of the operations that are alive."""
 
     base: int

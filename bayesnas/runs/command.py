@@ -25,7 +25,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 
 def main(name: str, schema: type[Command]) -> None:
-    """Call `bayesnas.NAME.command.run` with the settings. Bad input ends in one line and exit status 2."""
+    """Call `bayesnas.NAME.command.run` with the settings. Bad input ends in one line."""
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(_help(name, schema))
         return
@@ -55,6 +55,23 @@ def _brief_errors() -> Iterator[None]:
         _exit(f"error: {_one_line(error)}", 2)
     except (Stopped, KeyboardInterrupt):
         _exit("Stopped. The same command resumes the run.", 130)
+    except (OSError, MemoryError, RuntimeError) as error:
+        if (advice := _mishap(error)) is None:
+            raise
+        _exit(f"error: {advice}", 1)
+
+
+def _mishap(error: Exception) -> str | None:
+    """What to say of a failure that is the machine's. PyTorch tells them apart only by text."""
+    text = str(error).lower()
+    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        return "Out of memory: lower batch_size, or the size of the network or the images."
+    if "connection closed by peer" in text or "connection reset by peer" in text:
+        return "Another process of this run has ended. The same command resumes the run."
+    if isinstance(error, OSError) and error.strerror:
+        place = f"{error.filename}: " if error.filename else ""
+        return f"{place}{error.strerror}. Once that is mended, the same command resumes the run."
+    return None
 
 
 def as_config(settings: Command) -> dict[str, Any]:

@@ -84,7 +84,7 @@ class Monitor(Follower):
     @contextmanager
     def watching(self) -> Iterator[None]:
         # Events that an interrupted run wrote after its checkpoint are hidden.
-        purge = self._first_step + 1 if self._first_step else None
+        purge = self._first_step + 1
         self._board = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=purge)
         self._bar.disable = not self._bar.console.is_terminal
         with super().watching(), self._board, self._bar:

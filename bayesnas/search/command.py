@@ -10,8 +10,9 @@ from bayesnas.engine.hardware import Hardware
 from bayesnas.models.architecture import INPUTS, Layout
 from bayesnas.models.operations import OPERATIONS
 from bayesnas.models.supernet import DartsSupernet
-from bayesnas.runs.execute import Result, execute, print_summary
+from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.folder import RunFolder
+from bayesnas.runs.summary import Summary
 from bayesnas.search.pipeline import Search, SearchResult
 from bayesnas.search.settings import SearchCommand
 
@@ -52,7 +53,7 @@ def run(settings: SearchCommand) -> None:
     execute(folder, hardware, work, store, partial(_summarise, folder, settings))
 
 
-def _summarise(folder: RunFolder, settings: SearchCommand, result: Result) -> None:
+def _summarise(folder: RunFolder, settings: SearchCommand, result: Result) -> Summary:
     rows = {
         f"{kind} {node}": ", ".join(f"{operation}({source})" for operation, source in links)
         for kind, nodes in result["cell"].items()
@@ -63,6 +64,4 @@ def _summarise(folder: RunFolder, settings: SearchCommand, result: Result) -> No
     if settings.data_root:
         arguments.append(f"data_root={settings.data_root}")
     command = f"python -m bayesnas.train {shlex.join(arguments)}"
-    print_summary(
-        folder, result, rows, f"Next, train it (add preset=quick for a trial):\n  {command}"
-    )
+    return Summary(rows, f"Next, train it (add preset=quick for a trial):\n  {command}")

@@ -9,9 +9,10 @@ from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.errors import UserError
 from bayesnas.models.architecture import Architecture
-from bayesnas.runs.execute import Result, execute, print_summary
+from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.export import export_model
 from bayesnas.runs.folder import RunFolder
+from bayesnas.runs.summary import Summary
 from bayesnas.train.pipeline import CellTrainer
 from bayesnas.train.settings import TrainCommand
 
@@ -61,7 +62,7 @@ def run(settings: TrainCommand) -> None:
     execute(folder, hardware, work, store, partial(_summarise, folder, dataset.shape))
 
 
-def _summarise(folder: RunFolder, shape: tuple[int, ...], result: Result) -> None:
+def _summarise(folder: RunFolder, shape: tuple[int, ...], result: Result) -> Summary:
     rows = {"network": f"{result['params']:,} parameters, {result['macs']:,} MACs"}
     for split in ("validation", "test"):
         if (accuracy := result.get(f"{split}_accuracy")) is not None:
@@ -71,4 +72,4 @@ def _summarise(folder: RunFolder, shape: tuple[int, ...], result: Result) -> Non
         f"  model = torch.export.load({str(folder.path / 'model.pt2')!r}).module()\n"
         f"  logits = model(images)  # floats from 0 to 1, [batch, {', '.join(map(str, shape))}]"
     )
-    print_summary(folder, result, rows, usage)
+    return Summary(rows, usage)

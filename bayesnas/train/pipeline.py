@@ -13,6 +13,7 @@ from bayesnas.engine.trainer import Batches, Trainer
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork
+from bayesnas.runs.drawing import draw_cells
 from bayesnas.train.settings import TrainSettings
 
 
@@ -65,6 +66,7 @@ class CellTrainer(Trainer):
             self.train(epoch * len(self.batches))
             observer.log(f"epoch {epoch}/{self.settings.epochs}{self.validate(validation)}")
         self.save()
+        observer.figure(self.step, "cell", lambda: draw_cells(self.architecture))
         self.hardware.share(self.model.buffers())
         self.model.auxiliary, self.model.drop_path = None, 0.0
         example = torch.zeros(

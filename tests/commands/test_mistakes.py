@@ -75,6 +75,7 @@ def test_a_diverging_run_stops_with_advice(tmp_path, capsys):
 
 
 def test_help_and_mistakes_need_no_pytorch():
-    script = "import sys, runpy; sys.modules['torch'] = None; runpy.run_module('bayesnas.search', run_name='__main__')"
+    script = "import sys, runpy; sys.modules['torch'] = None\n"
+    script += "runpy.run_module('bayesnas.search', run_name='__main__')"
     assert "budget.params=null" in python("-c", script, "--help").stdout
     assert python("-c", script, "epochs=0").stderr.startswith("error: epochs=0")

@@ -12,7 +12,8 @@ def workers(batch: int) -> int:
     """Ready Numba's threads, and return the number of shares to split a batch into."""
     threads = torch.get_num_threads()
     if getattr(_local, "threads", None) != threads:
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        most = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+        numba.set_num_threads(min(threads, most))
         # Numba's start-up resets the OpenMP runtime, which PyTorch shares.
         torch.set_num_threads(threads)
         _local.threads = threads

@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.extending import intrinsic, models, overload, register_model
 
-_FEATURES = config.CPU_FEATURES
+_FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
 if _FEATURES is None:
     _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
 LANES = 16 if "+avx512f" in _FEATURES else 8

@@ -123,7 +123,7 @@ def depthwise_weight_grad(out: int, padded: int, grad: int, window: Window, taps
     height, width = output_size(window)
     for c in range(0, pixel, LANES):
         for first in range(0, len(taps), TAPS):
-            offsets = to_fixed_tuple(taps[first:], TAPS)
+            offsets: Any = to_fixed_tuple(taps[first:], TAPS)  # type: ignore[call-arg]
             sums = zero_taps()
             for y in range(height):
                 for x in range(width):

@@ -1,0 +1,22 @@
+"""What a finished run says of itself, in the terminal and in its report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Summary:
+    """`facts` are names with values. Each of `tables` has a title, and its header as first row."""
+
+    facts: dict[str, str]
+    next_step: str
+    tables: dict[str, Sequence[Sequence[str]]] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        blocks = [f"{title}\n{_aligned(rows)}" for title, rows in self.tables.items()]
+        return "\n" + "\n\n".join([*blocks, _aligned(list(self.facts.items())), self.next_step])
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
