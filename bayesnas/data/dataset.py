@@ -1,33 +1,64 @@
-"""A data set held in memory."""
+"""A data set, and its parts."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from bayesnas.data.stream import Stream
 
-class Split(NamedTuple):
-    """Images as bytes, `[sample, height, width, channel]`, and their class numbers."""
 
-    inputs: Tensor
+@dataclass(frozen=True)
+class Split:
+    """Samples, channels last, and their class numbers. Bytes stand for values from 0 to 1.
+
+    Where samples are windows of longer records, `records` numbers the record of each.
+    """
+
+    inputs: Tensor | Stream
     targets: Tensor
+    records: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one sample, channels first as a network takes it."""
+        _, *sides, channels = self.inputs.shape
+        return (channels, *sides)
 
     def subset(self, indices: Tensor) -> "Split":
-        return Split(self.inputs[indices], self.targets[indices])
+        records = None if self.records is None else self.records[indices]
+        return Split(self.inputs[indices], self.targets[indices], records)
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """`shift` and `cutout` are shares of the image's shorter side."""
+    """`shift` and `cutout` are shares of a sample's shorter side."""
 
     shift: float = 0.0
     flip: bool = False
     cutout: float = 0.0
 
 
+class Source(NamedTuple):
+    """A data set as it was found: its own splits, at its own size."""
+
+    classes: list[str]
+    train: Split | None
+    validation: Split | None = None
+    test: Split | None = None
+    augmentation: Augmentation = Augmentation()
+    values: str = "pixels"
+    fingerprint: str = ""
+    default_size: int | None = None  # larger images shrink to it, unless a size is asked for
+    f1_classes: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Dataset:
-    """`mean` and `std` are the training images', for each channel, on a scale from 0 to 1."""
+    """`values` are `pixels` from 0 to 1, `raw` numbers, or windows of standardised `ecg` records.
+
+    `mean` and `std` are on that scale, for each channel.
+    """
 
     name: str
     classes: list[str]
@@ -37,13 +68,8 @@ class Dataset:
     mean: Tensor
     std: Tensor
     augmentation: Augmentation
-    full_shape: tuple[int, ...]  # of a sample before any shrinking
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return sample_shape(self.train)
-
-
-def sample_shape(split: Split) -> tuple[int, ...]:
-    """Channels first, as a network takes it."""
-    return tuple(split.inputs.movedim(-1, 1).shape[1:])
+    shape: tuple[int, ...]  # of a sample in a batch, channels first
+    full_shape: tuple[int, ...]  # the same, had no smaller size been asked for
+    values: str = "pixels"
+    fingerprint: str = ""  # changes with the user's files; empty for fixed data
+    f1_classes: tuple[int, ...] = ()  # those whose mean F1 is the data set's own score

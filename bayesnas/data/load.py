@@ -1,42 +1,78 @@
 """From a name to a split, sized and measured data set."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from bayesnas.data.dataset import Augmentation, Dataset, Split, sample_shape
+from bayesnas.data.dataset import Augmentation, Dataset, Source, Split
+from bayesnas.data.samples import channel_moments, sized, within
 from bayesnas.data.sources import SOURCES
+from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
 from bayesnas.settings import Data
 
-CHUNK = 1024  # images that are converted at a time
+TEST_SHARE = 0.1
 
 
-def load_dataset(settings: Data, root: str | None = None) -> Dataset:
-    """The validation split comes from the training data, and is the same for every seed."""
-    if settings.name not in SOURCES:
-        raise UserError(f"dataset={settings.name} is unknown: use one of {', '.join(SOURCES)}.")
-    source = SOURCES[settings.name](data_root(root), settings)
-    order = torch.randperm(len(source.train.targets), generator=torch.Generator().manual_seed(0))
-    held = round(settings.validation * len(order))
-    if len(order) - held < 2:
-        raise UserError(f"dataset.validation={settings.validation} leaves no data: lower it.")
-    train = _shrink(source.train.subset(order[held:][: settings.limit]), settings.size)
-    mean, std = _channel_moments(train.inputs)
+def load_dataset(
+    settings: Data,
+    root: str | None = None,
+    *,
+    shape: Sequence[int] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+) -> Dataset:
+    """`shape`, `mean` and `std` come from the data, unless a pretrained network sets them."""
+    source = read_source(settings, root)
+    train, validation, test = split_source(source, settings)
+    if train is None or len(train.targets.unique()) < 2:
+        raise UserError(
+            f"{settings.path or settings.name} leaves training samples of fewer than 2 classes: "
+            "add some, or hold out fewer."
+        )
+    size = settings.size or source.default_size
+    wanted = tuple(shape or within(train.shape, size))
+    largest = source.default_size and max(source.default_size, size or 0)
+    full_shape = tuple(shape or within(train.shape, largest))
+
+    train, validation, test = (part and sized(part, wanted) for part in (train, validation, test))
+    needed = sum(part.inputs.nbytes for part in (train, validation, test) if part)
+    if needed <= settings.memory * 1e9:
+        train, validation, test = (part and _in_memory(part) for part in (train, validation, test))
+    assert train is not None
+    given = [None if values is None else torch.tensor(values).float() for values in (mean, std)]
+    measured = channel_moments(train.inputs) if mean is None or std is None else given
+    means, stds = (
+        torch.as_tensor(own if value is None else value).expand(wanted[0]).contiguous()
+        for value, own in zip(given, measured, strict=True)
+    )
+    augmentation = source.augmentation
+    if settings.flip is not None:
+        augmentation = replace(augmentation, flip=settings.flip)
     return Dataset(
-        settings.name,
+        str(settings.name),
         source.classes,
         train,
-        _shrink(source.train.subset(order[:held]), settings.size) if held else None,
-        source.test and _shrink(source.test, settings.size),
-        mean,
-        std,
-        source.augmentation if settings.augment else Augmentation(),
-        sample_shape(source.train),
+        validation,
+        test,
+        means,
+        stds,
+        augmentation if settings.augment else Augmentation(),
+        wanted,
+        full_shape,
+        source.values,
+        source.fingerprint,
+        source.f1_classes,
     )
+
+
+def read_source(settings: Data, root: str | None) -> Source:
+    if settings.name not in SOURCES:
+        raise UserError(f"dataset={settings.name} is unknown: use one of {', '.join(SOURCES)}.")
+    return SOURCES[settings.name](data_root(root), settings)
 
 
 def data_root(given: str | None) -> Path:
@@ -44,23 +80,38 @@ def data_root(given: str | None) -> Path:
     return Path(given or os.environ.get("BAYESNAS_DATA") or cache).expanduser()
 
 
-def _shrink(split: Split, size: int | None) -> Split:
-    height, width = split.inputs.shape[1:3]
-    if size is None or size >= max(height, width):
-        return split
-    sides = [max(1, round(side * size / max(height, width))) for side in (height, width)]
-    chunks = [
-        functional.interpolate(chunk.movedim(3, 1), sides, mode="bilinear", antialias=True)
-        for chunk in split.inputs.split(CHUNK)
-    ]
-    return Split(torch.cat(chunks).movedim(1, 3).contiguous(), split.targets)
+def split_source(source: Source, settings: Data) -> tuple[Split | None, Split | None, Split | None]:
+    """Training, validation and test samples, the same for every seed.
+
+    Validation data that come without test data are the test data, as ImageNet's are.
+    """
+    train, validation, test = source.train, source.validation, source.test
+    if test is None:
+        validation, test = None, validation
+    if train is None:
+        return None, validation, test
+    if test is None:
+        train, test = _hold_out(train, TEST_SHARE if settings.test is None else settings.test)
+    train, held = _hold_out(train, 0 if validation else settings.validation)
+    if settings.limit:
+        train = train.subset(torch.arange(min(settings.limit, len(train.targets))))
+    return train, validation or held, test
 
 
-def _channel_moments(images: Tensor) -> tuple[Tensor, Tensor]:
-    counts = torch.zeros(images.shape[-1], 256, dtype=torch.float64)
-    for chunk in images.split(CHUNK):
-        counts += torch.stack([c.flatten().bincount(minlength=256) for c in chunk.unbind(-1)])
-    shares, levels = counts / counts.sum(1, keepdim=True), torch.arange(256).double() / 255
-    mean = shares @ levels
-    variance = (shares * (levels - mean[:, None]).square()).sum(1)
-    return mean.float(), variance.sqrt().where(variance > 0, 1).float()
+def _hold_out(split: Split, share: float) -> tuple[Split, Split | None]:
+    """Shuffle, and set aside whole records: that share of each class, but never all of it."""
+    units = torch.arange(len(split.targets)) if split.records is None else split.records
+    names, units = units.unique(return_inverse=True)
+    classes = torch.empty_like(names).scatter_(0, units, split.targets)
+    order = torch.randperm(len(names), generator=torch.Generator().manual_seed(0))
+    held = torch.zeros(len(names), dtype=torch.bool)
+    by_class = order[classes[order].argsort(stable=True)]
+    for members in by_class.split(classes.bincount().tolist()):
+        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
+    shuffled = order.argsort()[units].argsort(stable=True)
+    is_held = held[units[shuffled]]
+    return split.subset(shuffled[~is_held]), split.subset(shuffled[is_held]) if held.any() else None
+
+
+def _in_memory(split: Split) -> Split:
+    return replace(split, inputs=split.inputs.load()) if isinstance(split.inputs, Stream) else split

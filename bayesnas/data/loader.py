@@ -1,17 +1,21 @@
-"""Batches from data that stay on the device, augmented a batch at a time."""
+"""Batches from data that stay on the device, or stream to it, augmented a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from bayesnas.data.augment import cut_out, shift_and_flip, shift_in_time
 from bayesnas.data.dataset import Augmentation, Dataset, Split
+from bayesnas.data.samples import as_floats, fit
+from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
 
 
 class Standardise(nn.Module):
-    """Takes values from 0 to 1, channels first. An exported network begins with it."""
+    """Takes a data set's values, channels first. An exported network begins with it."""
 
     mean: Tensor
     std: Tensor
@@ -32,7 +36,9 @@ class Loader:
     def __init__(
         self, dataset: Dataset, split: Split, batch_size: int, device: torch.device | str = "cpu"
     ) -> None:
-        self.inputs, self.targets = (tensor.to(device) for tensor in split)
+        self.dataset, self.split = dataset, split
+        self.inputs = split.inputs.to(device) if isinstance(split.inputs, Tensor) else split.inputs
+        self.targets = split.targets.to(device)
         self.standardise = Standardise(dataset).to(device)
         self.batch_size = min(batch_size, len(self.targets))
 
@@ -40,11 +46,20 @@ class Loader:
         return -(-len(self.targets) // self.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        images, targets = self.inputs.split(self.batch_size), self.targets.split(self.batch_size)
-        return zip(map(self._to_floats, images), targets, strict=True)
+        return self._batches(torch.arange(len(self.targets)), self.batch_size)
 
-    def _to_floats(self, images: Tensor) -> Tensor:
-        return self.standardise(images.movedim(-1, 1) / 255)
+    def _batches(self, order: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        inputs, device = self.inputs, self.targets.device
+        rows: Sequence[Tensor] = order.to(device).split(size) if len(order) else ()
+        if isinstance(inputs, Stream):
+            samples = inputs.batches(order.split(size))
+        else:
+            samples = (inputs.index_select(0, row) for row in rows)
+        for row, batch in zip(rows, samples, strict=False):
+            yield self._prepared(batch.to(device)), self.targets[row]
+
+    def _prepared(self, samples: Tensor) -> Tensor:
+        return self.standardise(fit(as_floats(samples.movedim(-1, 1)), self.dataset.shape))
 
 
 class TrainingLoader(Loader):
@@ -81,38 +96,49 @@ class TrainingLoader(Loader):
 
     def starting_at(self, index: int) -> Iterator[tuple[Tensor, Tensor]]:
         order = torch.randperm(len(self.targets))[: len(self) * self.batch_size]
-        rows = order.view(len(self), self.ranks, -1)[index:, self.rank].to(self.targets.device)
-        return ((self._augmented(self.inputs[row]), self.targets[row]) for row in rows)
+        own = order.view(len(self), self.ranks, -1)[index:, self.rank]
+        return self._batches(own.flatten(), self.batch_size // self.ranks)
 
-    def _augmented(self, images: Tensor) -> Tensor:
-        side = min(images.shape[1:-1])
-        shift, hole = round(self.augmentation.shift * side), round(self.augmentation.cutout * side)
+    def _prepared(self, samples: Tensor) -> Tensor:
+        shift = round(self.augmentation.shift * min(samples.shape[1:-1]))
+        if samples.ndim == 3:
+            return super()._prepared(shift_in_time(samples, shift) if shift else samples)
         if shift or self.augmentation.flip:
-            images = shift_and_flip(images, shift, self.augmentation.flip)
-        x = self._to_floats(images)
+            samples = shift_and_flip(samples, shift, self.augmentation.flip)
+        x = super()._prepared(samples)
+        hole = round(self.augmentation.cutout * min(x.shape[2:]))
         return cut_out(x, hole) if hole else x
 
 
-def shift_and_flip(images: Tensor, shift: int, flip: bool) -> Tensor:
-    """Move each channels-last image by up to `shift` pixels over black, and mirror half."""
-    count, height, width, channels = images.shape
-    device = images.device
-    padded = functional.pad(images, (0, 0, shift, shift, shift, shift))
-    top, left = torch.randint(2 * shift + 1, (2, count, 1), device=device)
-    rows = top + torch.arange(height, device=device)
-    columns = left + torch.arange(width, device=device)
-    if flip:
-        columns = columns.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1))
-    rows = rows + torch.arange(count, device=device)[:, None] * padded.shape[1]
-    pixels = rows[:, :, None] * padded.shape[2] + columns[:, None]
-    return padded.reshape(-1, channels).index_select(0, pixels.flatten()).view(images.shape)
+class Placement(Protocol):
+    """Where this process runs, as `Hardware` says."""
+
+    device: torch.device
+    rank: int
+    ranks: int
 
 
-def cut_out(x: Tensor, size: int) -> Tensor:
-    """Zero a square in each image, in place. It may hang over the border."""
-    inside = []
-    for length in x.shape[2:]:
-        first = torch.randint(length, (len(x), 1), device=x.device) - size // 2
-        offsets = torch.arange(length, device=x.device) - first
-        inside.append((offsets >= 0) & (offsets < size))
-    return x.masked_fill_(inside[0][:, None, :, None] & inside[1][:, None, None, :], 0)
+class Loaders(NamedTuple):
+    train: TrainingLoader
+    validation: Loader | None
+    test: Loader | None
+
+
+def make_loaders(
+    dataset: Dataset, batch_size: int, hardware: Placement, *, cutout: float | None = None
+) -> Loaders:
+    """`cutout` replaces the data set's own."""
+    augmentation = dataset.augmentation
+    train = TrainingLoader(
+        dataset,
+        batch_size,
+        hardware.device,
+        augmentation=augmentation if cutout is None else replace(augmentation, cutout=cutout),
+        rank=hardware.rank,
+        ranks=hardware.ranks,
+    )
+    validation, test = (
+        split and Loader(dataset, split, batch_size, hardware.device)
+        for split in (dataset.validation, dataset.test)
+    )
+    return Loaders(train, validation, test)

@@ -4,22 +4,15 @@ import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from bayesnas.data.dataset import Augmentation, Split
+from bayesnas.data.dataset import Augmentation, Source, Split
+from bayesnas.data.ecg import read_ecg
 from bayesnas.errors import UserError
 from bayesnas.settings import Data
 
 DOWNLOAD_TIMEOUT = 20  # seconds of silence
-
-
-class Source(NamedTuple):
-    classes: list[str]
-    train: Split
-    test: Split | None
-    augmentation: Augmentation
 
 
 def _digits(root: Path, settings: Data) -> Source:
@@ -31,7 +24,7 @@ def _digits(root: Path, settings: Data) -> Source:
     # The set comes with no split, so every fifth sample is the test set.
     is_test = torch.arange(len(images)) % 5 == 0
     classes = [str(name) for name in digits.target_names]
-    return Source(classes, everything.subset(~is_test), everything.subset(is_test), Augmentation())
+    return Source(classes, everything.subset(~is_test), test=everything.subset(is_test))
 
 
 def _torchvision(name: str, augmentation: Augmentation, root: Path, settings: Data) -> Source:
@@ -54,7 +47,7 @@ def _torchvision(name: str, augmentation: Augmentation, root: Path, settings: Da
     for part in parts:
         images = torch.as_tensor(part.data)
         splits.append(Split(images.reshape(*images.shape[:3], -1), torch.as_tensor(part.targets)))
-    return Source(list(parts[0].classes), splits[0], splits[1], augmentation)
+    return Source(list(parts[0].classes), splits[0], test=splits[1], augmentation=augmentation)
 
 
 PHOTOS = Augmentation(shift=1 / 8, flip=True, cutout=1 / 2)
@@ -64,4 +57,5 @@ SOURCES: dict[str, Callable[[Path, Data], Source]] = {
     "mnist": partial(_torchvision, "MNIST", Augmentation()),
     "cifar10": partial(_torchvision, "CIFAR10", PHOTOS),
     "cifar100": partial(_torchvision, "CIFAR100", PHOTOS),
+    "ecg": read_ecg,
 }

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from bayesnas.data.load import load_dataset
-from bayesnas.data.loader import Loader, TrainingLoader
+from bayesnas.data.loader import make_loaders
 from bayesnas.engine.hardware import Hardware
 from bayesnas.models.architecture import INPUTS, Layout
 from bayesnas.models.operations import OPERATIONS
@@ -29,17 +29,7 @@ def run(settings: SearchCommand) -> None:
         nodes=space.nodes,
         operations=tuple(OPERATIONS) if space.operations is None else space.operations,
     )
-    batches = TrainingLoader(
-        dataset,
-        settings.batch_size,
-        hardware.device,
-        augmentation=replace(dataset.augmentation, cutout=0),
-        rank=hardware.rank,
-        ranks=hardware.ranks,
-    )
-    validation = dataset.validation and Loader(
-        dataset, dataset.validation, settings.batch_size, hardware.device
-    )
+    batches, validation, _ = make_loaders(dataset, settings.batch_size, hardware, cutout=0)
     layout = Layout(dataset.full_shape, len(dataset.classes))
     search = Search(supernet, batches, settings, hardware, layout)
     folder = RunFolder("search", settings)

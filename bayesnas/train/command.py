@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 from bayesnas.data.load import load_dataset
-from bayesnas.data.loader import Loader, TrainingLoader
+from bayesnas.data.loader import make_loaders
+from bayesnas.data.scores import held_out_scores
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.errors import UserError
@@ -28,31 +29,15 @@ def run(settings: TrainCommand) -> None:
     layout = replace(architecture.network, input_shape=dataset.shape, classes=len(dataset.classes))
     architecture = replace(architecture, network=layout, dataset=dataset.name)
 
-    hardware, augmentation = Hardware(settings), dataset.augmentation
-    if settings.cutout is not None:
-        augmentation = replace(augmentation, cutout=settings.cutout)
-    batches = TrainingLoader(
-        dataset,
-        settings.batch_size,
-        hardware.device,
-        augmentation=augmentation,
-        rank=hardware.rank,
-        ranks=hardware.ranks,
-    )
-    validation, test = (
-        split and Loader(dataset, split, settings.batch_size, hardware.device)
-        for split in (dataset.validation, dataset.test)
-    )
-    trainer = CellTrainer(architecture, batches, settings, hardware)
+    hardware = Hardware(settings)
+    loaders = make_loaders(dataset, settings.batch_size, hardware, cutout=settings.cutout)
+    trainer = CellTrainer(architecture, loaders.train, settings, hardware)
     folder = RunFolder("train", settings, architecture.to_json())
 
     def work(observer: Observer) -> Result:
-        trained = trainer.run(observer, validation)
+        trained = trainer.run(observer, loaders.validation)
         result: Result = {"params": trained.params, "macs": trained.macs}
-        for name, held_out in {"validation": validation, "test": test}.items():
-            scores = trainer.evaluate(held_out) if held_out else {}
-            result |= {f"{name}_{score}": value for score, value in scores.items()}
-        return result
+        return result | held_out_scores(trained.model, loaders)
 
     def store(result: Result) -> Result:
         folder.write("architecture.json", trainer.architecture.to_json().encode())

@@ -3,8 +3,9 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
+from bayesnas.data.augment import cut_out, shift_and_flip
 from bayesnas.data.load import load_dataset
-from bayesnas.data.loader import Loader, TrainingLoader, cut_out, shift_and_flip
+from bayesnas.data.loader import Loader, TrainingLoader
 from bayesnas.settings import Data
 
 

@@ -1,0 +1,78 @@
+"""Bringing samples to a shape and a scale."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bayesnas.data.dataset import Split
+from bayesnas.data.stream import Stream
+from bayesnas.errors import UserError
+
+CHUNK_VALUES = 1 << 20  # converted at a time
+MOMENT_SAMPLES = 512  # read from a stream to estimate its mean and deviation
+
+
+def as_floats(samples: Tensor) -> Tensor:
+    return samples / 255 if samples.dtype == torch.uint8 else samples
+
+
+def fit(samples: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Crop channels-first images around the centre to the proportions of `shape`, and resize."""
+    if samples.shape[2:] != shape[1:]:
+        scale = min(have / want for have, want in zip(samples.shape[2:], shape[1:], strict=True))
+        for axis, side in enumerate(shape[1:], 2):
+            kept = max(1, round(side * scale))
+            samples = samples.narrow(axis, (samples.shape[axis] - kept) // 2, kept)
+        samples = functional.interpolate(samples, shape[1:], mode="bilinear", antialias=True)
+    return samples.expand(-1, *shape)
+
+
+def within(shape: tuple[int, ...], size: int | None) -> tuple[int, ...]:
+    """An image's shape with no side above `size`. A signal keeps its length."""
+    channels, *sides = shape
+    if size is None or len(sides) == 1 or size >= max(sides):
+        return shape
+    return (channels, *(max(1, round(side * size / max(sides))) for side in sides))
+
+
+def sized(split: Split, shape: tuple[int, ...]) -> Split:
+    """Images in memory are only shrunk here: a loader enlarges them, a batch at a time."""
+    inputs, own = split.inputs, split.shape
+    if own == shape:
+        return split
+    takes_any_colours = isinstance(inputs, Stream) and {own[0], shape[0]} <= {1, 3}
+    if len(own) != 3 or len(shape) != 3 or not (own[0] in (1, shape[0]) or takes_any_colours):
+        raise UserError(
+            f"The network takes samples of shape {list(shape)}, channels first, "
+            f"but the data's are {list(own)}."
+        )
+    if isinstance(inputs, Stream):
+        return replace(split, inputs=replace(inputs, sample_shape=(*shape[1:], shape[0])))
+    if math.prod(shape[1:]) >= math.prod(own[1:]):
+        return split
+    shrunk = [fit(chunk.movedim(3, 1), (own[0], *shape[1:])) for chunk in _chunks(inputs)]
+    return replace(split, inputs=torch.cat(shrunk).movedim(1, 3).contiguous())
+
+
+def channel_moments(inputs: Tensor | Stream) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation, which is 1 for a constant channel."""
+    samples = inputs[:MOMENT_SAMPLES].load() if isinstance(inputs, Stream) else inputs
+    channels = samples.shape[-1]
+    sums = torch.zeros(2, samples[0].numel(), dtype=torch.float64)
+    for chunk in _chunks(samples):
+        values = chunk.flatten(1).double()
+        sums[0] += values.sum(0)
+        sums[1] += values.square_().sum(0)
+    mean, square = sums.view(2, -1, channels).mean(1) / len(samples)
+    variance, unit = square - mean.square(), as_floats(samples.new_ones(()))
+    return (mean * unit).float(), (variance.sqrt() * unit).where(
+        variance > 1e-12 * square, 1
+    ).float()
+
+
+def _chunks(samples: Tensor) -> Iterator[Tensor]:
+    return iter(samples.split(max(1, CHUNK_VALUES // samples[0].numel())))

@@ -1,0 +1,62 @@
+"""Samples that stay on disk until a batch needs them."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+BATCHES_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Stands for a tensor of samples. `read` gives one, from its row and the shape it must have.
+
+    Reading draws no random numbers, so threads cannot change what a run computes.
+    """
+
+    read: Callable[[int, tuple[int, ...]], Tensor]
+    rows: Tensor
+    sample_shape: tuple[int, ...]  # channels last
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.sample_shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __getitem__(self, indices: Tensor | slice) -> "Stream":
+        return replace(self, rows=self.rows[indices])
+
+    def batches(self, indices: Iterable[Tensor]) -> Iterator[Tensor]:
+        """The samples at each of `indices`, read by threads that work a little ahead."""
+        pool = ThreadPoolExecutor(torch.get_num_threads())
+        waiting: deque[list[Future[Tensor]]] = deque()
+
+        def oldest() -> Tensor:
+            return torch.stack([sample.result() for sample in waiting.popleft()])
+
+        try:
+            for batch in indices:
+                rows = self.rows[batch].tolist()
+                waiting.append([pool.submit(self.read, row, self.sample_shape) for row in rows])
+                if len(waiting) > BATCHES_AHEAD:
+                    yield oldest()
+            while waiting:
+                yield oldest()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def load(self) -> Tensor:
+        whole = torch.empty(self.shape, dtype=self.dtype)
+        chunks = torch.arange(len(whole)).split(64)
+        for indices, samples in zip(chunks, self.batches(chunks), strict=True):
+            whole[indices] = samples
+        return whole
