@@ -44,7 +44,7 @@ def launch(h: Tensor, activations: Tensor, shape: Sequence[int]) -> Tensor:
     """`h` and `activations` have one shape, to which a gate of `shape` broadcasts."""
     padded = [1] * (h.ndim - len(shape)) + list(shape)
     # In the order of memory, so that a channels-last tensor is not copied.
-    order = sorted(range(h.ndim), key=lambda dim: -activations.stride(dim))
+    order = sorted(range(h.ndim), key=lambda dim: -activations.stride()[dim])
     varying = [place for place, dim in enumerate(order) if padded[dim] > 1]
     start, stop = (varying[0], varying[-1] + 1) if varying else (0, 0)
     if any(padded[dim] < h.shape[dim] for dim in order[start:stop]):
