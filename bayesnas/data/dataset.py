@@ -1,11 +1,19 @@
 """A data set, and its parts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 from bayesnas.data.stream import Stream
+from bayesnas.errors import UserError
+
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "validation": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
 
 
 @dataclass(frozen=True)
@@ -73,3 +81,15 @@ class Dataset:
     values: str = "pixels"
     fingerprint: str = ""  # changes with the user's files; empty for fixed data
     f1_classes: tuple[int, ...] = ()  # those whose mean F1 is the data set's own score
+
+
+def class_number(name: str, numbers: Mapping[str, int], where: str) -> int:
+    """Letter case counts only among classes that differ in nothing else."""
+    if name in numbers:
+        return numbers[name]
+    alike = [number for known, number in numbers.items() if known.casefold() == name.casefold()]
+    if len(alike) != 1:
+        raise UserError(
+            f"{where} has the class {name!r}, which the training data lack: rename or remove it."
+        )
+    return alike[0]

@@ -15,6 +15,7 @@ from bayesnas.errors import UserError
 from bayesnas.settings import Data
 
 TEST_SHARE = 0.1
+TAKE_A_PATH = ("folder", "arrays", "imagenet", "ecg")
 
 
 def load_dataset(
@@ -43,11 +44,10 @@ def load_dataset(
     if needed <= settings.memory * 1e9:
         train, validation, test = (part and _in_memory(part) for part in (train, validation, test))
     assert train is not None
-    given = [None if values is None else torch.tensor(values).float() for values in (mean, std)]
-    measured = channel_moments(train.inputs) if mean is None or std is None else given
+    own_mean, own_std = channel_moments(train.inputs)
     means, stds = (
-        torch.as_tensor(own if value is None else value).expand(wanted[0]).contiguous()
-        for value, own in zip(given, measured, strict=True)
+        (own if given is None else torch.tensor(given).float()).expand(wanted[0]).contiguous()
+        for given, own in ((mean, own_mean), (std, own_std))
     )
     augmentation = source.augmentation
     if settings.flip is not None:
@@ -70,6 +70,8 @@ def load_dataset(
 
 
 def read_source(settings: Data, root: str | None) -> Source:
+    if settings.path and settings.name not in TAKE_A_PATH:
+        raise UserError("dataset.path goes with dataset=folder or dataset=arrays: add one.")
     if settings.name not in SOURCES:
         raise UserError(f"dataset={settings.name} is unknown: use one of {', '.join(SOURCES)}.")
     return SOURCES[settings.name](data_root(root), settings)

@@ -44,8 +44,8 @@ def sized(split: Split, shape: tuple[int, ...]) -> Split:
     inputs, own = split.inputs, split.shape
     if own == shape:
         return split
-    takes_any_colours = isinstance(inputs, Stream) and {own[0], shape[0]} <= {1, 3}
-    if len(own) != 3 or len(shape) != 3 or not (own[0] in (1, shape[0]) or takes_any_colours):
+    to_grey = isinstance(inputs, Stream) and inputs.converts_colours and shape[0] == 1
+    if len(own) != 3 or len(shape) != 3 or not (own[0] in (1, shape[0]) or to_grey):
         raise UserError(
             f"The network takes samples of shape {list(shape)}, channels first, "
             f"but the data's are {list(own)}."

@@ -1,4 +1,4 @@
-"""The data sets that are known by name."""
+"""The data sets that are known by name, and the user's own."""
 
 import socket
 from collections.abc import Callable
@@ -7,8 +7,10 @@ from pathlib import Path
 
 import torch
 
+from bayesnas.data.arrays import read_arrays
 from bayesnas.data.dataset import Augmentation, Source, Split
 from bayesnas.data.ecg import read_ecg
+from bayesnas.data.folder import read_folder, read_imagenet
 from bayesnas.errors import UserError
 from bayesnas.settings import Data
 
@@ -57,5 +59,8 @@ SOURCES: dict[str, Callable[[Path, Data], Source]] = {
     "mnist": partial(_torchvision, "MNIST", Augmentation()),
     "cifar10": partial(_torchvision, "CIFAR10", PHOTOS),
     "cifar100": partial(_torchvision, "CIFAR100", PHOTOS),
+    "imagenet": read_imagenet,
     "ecg": read_ecg,
+    "folder": read_folder,
+    "arrays": read_arrays,
 }

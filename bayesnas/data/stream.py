@@ -23,6 +23,7 @@ class Stream:
     rows: Tensor
     sample_shape: tuple[int, ...]  # channels last
     dtype: torch.dtype
+    converts_colours: bool = False  # whether `read` can make grey of colour
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from functools import partial
 
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
+from bayesnas.data.stems import stem_for
 from bayesnas.engine.hardware import Hardware
 from bayesnas.models.architecture import INPUTS, Layout
 from bayesnas.models.operations import OPERATIONS
@@ -19,6 +20,7 @@ from bayesnas.search.settings import SearchCommand
 
 def run(settings: SearchCommand) -> None:
     dataset = load_dataset(settings.dataset, settings.data_root)
+    layout = Layout(dataset.full_shape, len(dataset.classes), stem=stem_for(dataset.full_shape))
     hardware, space = Hardware(settings), settings.space
     hardware.seed(settings.seed)
     supernet = DartsSupernet(
@@ -30,9 +32,8 @@ def run(settings: SearchCommand) -> None:
         operations=tuple(OPERATIONS) if space.operations is None else space.operations,
     )
     batches, validation, _ = make_loaders(dataset, settings.batch_size, hardware, cutout=0)
-    layout = Layout(dataset.full_shape, len(dataset.classes))
     search = Search(supernet, batches, settings, hardware, layout)
-    folder = RunFolder("search", settings)
+    folder = RunFolder("search", settings, dataset.fingerprint)
 
     def store(found: SearchResult) -> Result:
         architecture = replace(found.architecture, dataset=dataset.name)

@@ -45,5 +45,5 @@ class Space(Checked):
 class SearchCommand(SearchSettings, Command):
     """Find a normal and a reduction cell for a data set. The default budget is 3.4 M parameters."""
 
-    dataset: Data = field(default_factory=lambda: Data(validation=0.0))
+    dataset: Data = field(default_factory=lambda: Data(validation=0.0, size=32))
     space: Space = field(default_factory=Space)

@@ -1,11 +1,14 @@
 """Training from an architecture file to a run folder with the exported network."""
 
+import shlex
 from dataclasses import replace
 from functools import partial
 
+from bayesnas.data.dataset import Dataset
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.data.scores import held_out_scores
+from bayesnas.data.stems import stem_for
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.errors import UserError
@@ -13,6 +16,7 @@ from bayesnas.models.architecture import Architecture
 from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.export import export_model
 from bayesnas.runs.folder import RunFolder
+from bayesnas.runs.origin import inherit_data
 from bayesnas.runs.summary import Summary
 from bayesnas.train.pipeline import CellTrainer
 from bayesnas.train.settings import TrainCommand
@@ -25,14 +29,17 @@ def run(settings: TrainCommand) -> None:
     settings.dataset.name = settings.dataset.name or architecture.dataset
     if settings.dataset.name is None:
         raise UserError(f"{settings.arch} names no data set: give dataset=NAME.")
+    settings.dataset = inherit_data(settings.dataset, settings.arch)
     dataset = load_dataset(settings.dataset, settings.data_root)
     layout = replace(architecture.network, input_shape=dataset.shape, classes=len(dataset.classes))
+    if dataset.shape != architecture.network.input_shape:
+        layout = replace(layout, stem=stem_for(dataset.shape))
     architecture = replace(architecture, network=layout, dataset=dataset.name)
 
     hardware = Hardware(settings)
     loaders = make_loaders(dataset, settings.batch_size, hardware, cutout=settings.cutout)
     trainer = CellTrainer(architecture, loaders.train, settings, hardware)
-    folder = RunFolder("train", settings, architecture.to_json())
+    folder = RunFolder("train", settings, architecture.to_json() + dataset.fingerprint)
 
     def work(observer: Observer) -> Result:
         trained = trainer.run(observer, loaders.validation)
@@ -44,17 +51,23 @@ def run(settings: TrainCommand) -> None:
         folder.write("model.pt2", export_model(trainer.model, dataset))
         return result
 
-    execute(folder, hardware, work, store, partial(_summarise, folder, dataset.shape))
+    execute(folder, hardware, work, store, partial(_summarise, folder, dataset))
 
 
-def _summarise(folder: RunFolder, shape: tuple[int, ...], result: Result) -> Summary:
+def _summarise(folder: RunFolder, dataset: Dataset, result: Result) -> Summary:
     rows = {"network": f"{result['params']:,} parameters, {result['macs']:,} MACs"}
     for split in ("validation", "test"):
         if (accuracy := result.get(f"{split}_accuracy")) is not None:
             rows[f"{split} accuracy"] = f"{accuracy:.2%}"
+    if (balanced := result.get("test_balanced_accuracy")) is not None:
+        rows["test, mean over classes"] = f"{balanced:.2%}"
+    scale = "from 0 to 1" if dataset.values == "pixels" else "as in your arrays"
+    shape = ", ".join(map(str, dataset.shape))
     usage = (
-        "Next, use it anywhere that has PyTorch:\n"
+        "Next, classify files:\n"
+        f"  python -m bayesnas.predict {shlex.quote(f'run={folder.path}')} files=PATH\n"
+        "Or use it anywhere that has PyTorch:\n"
         f"  model = torch.export.load({str(folder.path / 'model.pt2')!r}).module()\n"
-        f"  logits = model(images)  # floats from 0 to 1, [batch, {', '.join(map(str, shape))}]"
+        f"  logits = model(images)  # floats {scale}, [batch, {shape}]"
     )
     return Summary(rows, usage)

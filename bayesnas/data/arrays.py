@@ -1,0 +1,132 @@
+"""Images or signals in an `.npz` file."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bayesnas.data.dataset import SPLIT_NAMES, Augmentation, Source, Split, class_number
+from bayesnas.data.labels import read_labels
+from bayesnas.data.npz import Member, read_members
+from bayesnas.data.samples import fit
+from bayesnas.data.stream import Stream
+from bayesnas.errors import UserError
+from bayesnas.settings import Data
+
+MAX_SAMPLE_VALUES = 250_000_000
+FEW_CHANNELS = 4  # an axis this short is taken for channels, if no other is
+LAYOUTS = {2: ("NL",), 3: ("NHW", "NCL", "NLC"), 4: ("NCHW", "NHWC")}
+
+
+def read_arrays(root: Path, settings: Data) -> Source:
+    if settings.path is None:
+        raise UserError("dataset=arrays needs dataset.path=FILE.npz, with x_train and y_train.")
+    members = read_members(Path(settings.path))
+    pairs = _pairs(members, settings.path)
+    first = next(iter(pairs.values()))[0]
+    needed = sum(math.prod(x.shape) * _dtype(x).itemsize for x, _ in pairs.values())
+    classes: list[str] = []
+    splits = {}
+    for split, (x, y) in pairs.items():
+        if (x.shape[1:], _dtype(x)) != (first.shape[1:], _dtype(first)):
+            raise UserError(
+                f"{x} is {x.dtype}{list(x.shape)}, but {first} is {first.dtype}"
+                f"{list(first.shape)}: give all samples one shape and type."
+            )
+        inputs = read_samples(x, settings.layout, stream=needed > settings.memory * 1e9)
+        names, indices = read_labels(y, x.shape[0])
+        classes = classes or list(dict.fromkeys(names))
+        numbers = {name: number for number, name in enumerate(classes)}
+        targets = torch.tensor([class_number(name, numbers, str(y)) for name in names])
+        splits[split] = Split(inputs, targets[indices])
+    images = len(inputs.shape) == 4
+    return Source(
+        classes,
+        splits.get("train"),
+        splits.get("validation"),
+        splits.get("test"),
+        # Shifts fill with 0, which is black for pixels and could mean anything in other values.
+        Augmentation(shift=1 / 8 if images and values_of(first) == "pixels" else 0),
+        values_of(first),
+        fingerprint=str([member.entry.CRC for pair in pairs.values() for member in pair]),
+    )
+
+
+def values_of(member: Member) -> str:
+    return "pixels" if member.dtype == np.uint8 else "raw"
+
+
+def read_samples(member: Member, layout: str | None, *, stream: bool) -> Tensor | Stream:
+    """Channels last: bytes as they are, other numbers as float32. Compressed ones cannot stream."""
+    if member.dtype.kind not in "biufO":
+        raise UserError(f"{member} holds {member.dtype.name}: give real numbers.")
+    if math.prod(member.shape[1:]) > MAX_SAMPLE_VALUES:
+        raise UserError(f"{member} is over the limit of {MAX_SAMPLE_VALUES:,} values a sample.")
+    if 0 in member.shape:
+        raise UserError(f"{member} is empty: its shape is {list(member.shape)}.")
+    stream = stream and not member.compressed
+    axes = None if member.dtype.hasobject else _layout(member, layout)
+    array = member.mapped() if stream else member.load()
+    array = np.moveaxis(array, 1, -1) if axes in ("NCHW", "NCL") else array
+    array = array[..., None] if axes in ("NHW", "NL") else array
+    if not stream:
+        return _converted(array, member, 0)
+
+    def read(row: int, shape: tuple[int, ...]) -> Tensor:
+        sample = _converted(np.array(array[row : row + 1]), member, row).movedim(-1, 1)
+        return fit(sample, (shape[-1], *shape[:-1]))[0].movedim(0, -1)
+
+    return Stream(read, torch.arange(len(array)), array.shape[1:], _dtype(member))
+
+
+def _pairs(members: dict[str, Member], path: str) -> dict[str, tuple[Member, Member]]:
+    pairs = {}
+    for split, spellings in SPLIT_NAMES.items():
+        for names in ((f"x_{spelling}", f"y_{spelling}") for spelling in spellings):
+            x, y = map(members.get, names)
+            if x and y:
+                pairs[split] = x, y
+            elif x or y:
+                raise UserError(f"{path} needs both {names[0]} and {names[1]}, and has only one.")
+    if not pairs:
+        raise UserError(f"{path} has no x_train and y_train, only [{', '.join(members)}].")
+    return pairs
+
+
+def _layout(member: Member, given: str | None) -> str:
+    shape = member.shape
+    if (layouts := LAYOUTS.get(len(shape))) is None:
+        raise UserError(f"{member} has shape {list(shape)}: give 2 to 4 axes, samples first.")
+    if given is None and len(shape) == 2:
+        return "NL"
+    if given is None and (shape[1] <= FEW_CHANNELS) != (shape[-1] <= FEW_CHANNELS):
+        return layouts[-2] if shape[1] <= FEW_CHANNELS else layouts[-1]
+    if given is None and len(shape) == 3 and shape[1] == shape[2]:
+        return "NHW"
+    if given not in layouts:
+        problem = f"does not fit dataset.layout={given}" if given else "can be read in several ways"
+        raise UserError(
+            f"{member} has shape {list(shape)}, which {problem}: set dataset.layout to "
+            f"{' or '.join(layouts)} (N samples, C channels, H height, W width, L length)."
+        )
+    return given
+
+
+def _dtype(member: Member) -> torch.dtype:
+    return torch.uint8 if values_of(member) == "pixels" else torch.float32
+
+
+def _converted(array: np.ndarray, member: Member, first: int) -> Tensor:
+    if array.dtype == np.uint8:
+        return torch.from_numpy(np.ascontiguousarray(array))
+    with np.errstate(over="ignore"):
+        floats = np.ascontiguousarray(array, np.float32)
+    finite = np.isfinite(floats).reshape(len(floats), -1).all(1)
+    if not finite.all():
+        raise UserError(
+            f"{member} has NaN or an infinite value in sample {first + finite.argmin()}: "
+            "fill it in, or drop that sample."
+        )
+    return torch.from_numpy(floats)

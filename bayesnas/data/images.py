@@ -1,0 +1,120 @@
+"""Image files, as cameras, scanners and editors write them."""
+
+import math
+import os
+import statistics
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from bayesnas.data.stream import Stream
+from bayesnas.errors import UserError
+
+MAX_PIXELS = 250_000_000
+# Pillow would also open PostScript, by running an interpreter on it.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+TAIL_BYTES = 1 << 14
+NEARLY_SQUARE = 1.5
+
+# Pillow refuses twice this many, and only warns in between.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    grey: bool
+    deep: bool
+    checksum: int  # of the file's length and its last bytes
+
+
+def stream_images(files: Sequence[str]) -> tuple[Stream, int]:
+    """The images at their typical shape, and a checksum. Most are not decoded yet."""
+    headers = [_header(file) for file in files]
+    dtype = torch.float32 if any(header.deep for header in headers) else torch.uint8
+    channels = 1 if all(header.grey for header in headers) else 3
+    stream = Stream(
+        lambda row, shape: decode(files[row], shape, dtype),
+        torch.arange(len(files)),
+        (*_typical_sides(headers), channels),
+        dtype,
+        converts_colours=True,
+    )
+    return stream, zlib.crc32(np.array([header.checksum for header in headers]).tobytes())
+
+
+def decode(file: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Upright, on white, and cropped around the centre to `shape`, which is channels last."""
+    height, width, channels = shape
+    with _opened(file) as image:
+        image.draft(None, (2 * max(height, width),) * 2)  # a JPEG decodes faster when reduced
+        ImageOps.exif_transpose(image, in_place=True)
+        deep, unit = _is_deep(image), 1 if image.mode == "F" else 65535
+        if deep:
+            image = Image.fromarray(np.asarray(image, np.float32) / unit)
+        else:
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            image = image.convert("L" if channels == 1 else "RGB")
+        pixels = np.array(ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR))
+    sample = torch.from_numpy(pixels).view(height, width, -1).expand(shape)
+    if deep and not sample.isfinite().all():
+        raise UserError(f"{file} has pixels that are NaN or infinite: mend or remove it.")
+    return sample if sample.dtype == dtype else sample / 255
+
+
+@contextmanager
+def _opened(file: str) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file, formats=FORMATS) as image:
+            yield image
+    except Image.DecompressionBombError as error:
+        raise UserError(f"{file} is over the limit of {MAX_PIXELS:,} pixels: shrink it.") from error
+    except UnidentifiedImageError as error:
+        raise UserError(
+            f"{file} is damaged, or is none of {', '.join(FORMATS)}: convert or remove it."
+        ) from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot read the image {file} ({cause}): mend or remove it.") from error
+
+
+def _header(file: str) -> Header:
+    with _opened(file) as image, open(file, "rb") as raw:
+        length = raw.seek(0, os.SEEK_END)
+        raw.seek(max(0, length - TAIL_BYTES))
+        tail = raw.read()
+        width, height = image.size
+        # The base method reads no pixels. Pillow gives a TIFF's size upright already.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        if orientation in (5, 6, 7, 8) and image.format != "TIFF":
+            width, height = height, width
+        if not tail.endswith(ENDINGS.get(str(image.format), b"")):
+            image.load()  # it may be cut short, which is better known before training
+        grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
+        return Header(height, width, grey, _is_deep(image), zlib.crc32(tail, length % 2**32))
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Bytes would leave few levels of a 12-bit sensor's values in a 16-bit file."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _typical_sides(headers: Sequence[Header]) -> tuple[int, int]:
+    if len({header[:2] for header in headers}) == 1:
+        return headers[0][:2]
+    shorter = statistics.median_low(min(header[:2]) for header in headers)
+    ratio = statistics.geometric_mean(header.width / header.height for header in headers)
+    if abs(math.log(ratio)) <= math.log(NEARLY_SQUARE):
+        return shorter, shorter
+    return (shorter, round(shorter * ratio)) if ratio > 1 else (round(shorter / ratio), shorter)

@@ -1,0 +1,7 @@
+# `settings` is bayesnas/predict/settings.py.
+defaults:
+  - settings
+  - common
+  - dataset: null
+  - preset: default
+  - _self_

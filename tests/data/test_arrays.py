@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from bayesnas.data.load import load_dataset
+from bayesnas.data.loader import Loader
+from bayesnas.data.stream import Stream
+from bayesnas.settings import Data
+from tests.data.files import arrays
+
+
+def load(file, **settings):
+    return load_dataset(Data("arrays", str(file), validation=0, **settings))
+
+
+@pytest.mark.parametrize("memory", [1, 0], ids=["held", "streamed"])
+@pytest.mark.parametrize(
+    ("shape", "store", "dtype", "layout"),
+    [
+        ((3, 6, 8), lambda x: x, "uint8", None),
+        ((3, 6, 8), lambda x: x.transpose(0, 2, 3, 1), "float16", None),
+        ((1, 8, 8), lambda x: np.asfortranarray(x[:, 0]), "int64", None),
+        ((1, 6, 8), lambda x: x[:, 0], ">f8", "NHW"),
+        ((1, 30), lambda x: x[:, 0], "int16", None),
+        ((2, 30), lambda x: x.transpose(0, 2, 1), "float32", None),
+        ((12, 30), lambda x: x, "float32", "NCL"),
+    ],
+)
+def test_every_layout_gives_the_same_samples(shape, store, dtype, layout, memory, tmp_path):
+    x = np.random.default_rng(0).integers(0, 200, (10, *shape))
+    stored, y = store(x).astype(dtype), np.arange(10) % 2
+    file = arrays(tmp_path / "a.npz", x_train=stored, y_train=y, X_test=stored, y_test=y)
+    dataset = load(file, layout=layout, memory=memory)
+    assert dataset.shape == shape and isinstance(dataset.test.inputs, Stream) == (memory == 0)
+    axes = (0, *range(2, x.ndim))
+    wanted = (x - x.mean(axes, keepdims=True)) / x.std(axes, keepdims=True)
+    batches = [inputs for inputs, _ in Loader(dataset, dataset.test, 4)]
+    assert_close(torch.cat(batches), torch.tensor(wanted).float())
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        ([10, -1, 2], ["-1", "2", "10"]),
+        ([3.0, 1.0, 2.0], ["1", "2", "3"]),
+        ([[7], [5], [6]], ["5", "6", "7"]),
+        ([[0, 0, 1], [1, 0, 0], [0, 1, 0]], ["0", "1", "2"]),
+        (["thé", "ale", "cafe\u0301"], ["ale", "café", "thé"]),
+        ([b"c", b"a", b"b"], ["a", "b", "c"]),
+    ],
+)
+def test_labels_of_any_kind_become_named_classes(labels, classes, tmp_path):
+    x, y = np.arange(24.0).reshape(3, 8), np.array(labels)
+    dataset = load(arrays(tmp_path / "a.npz", x_train=x, y_train=y, x_test=x[::2], y_test=y[::2]))
+    assert dataset.classes == classes and dataset.test.targets.tolist() == [2, 1]
+
+
+def test_streamed_images_shrink_as_those_in_memory_do(tmp_path):
+    file = arrays(tmp_path / "a.npz", (20, 16, 12, 3))
+    held, streamed = (load(file, size=8, memory=memory).test.inputs for memory in (1, 0))
+    assert held.shape == (2, 8, 6, 3) and torch.equal(streamed.load(), held)
+
+
+def test_compressed_arrays_load_whole(tmp_path):
+    plain = arrays(tmp_path / "a.npz")
+    np.savez_compressed(tmp_path / "b.npz", **np.load(plain))
+    assert torch.equal(load(tmp_path / "b.npz", memory=0).train.inputs, load(plain).train.inputs)
