@@ -15,10 +15,12 @@ from bayesnas.errors import UserError
 from bayesnas.settings import Data
 
 DEFAULT_SIZE = 224
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-SUFFIXES += (".ppm", ".pgm", ".pbm")
-# These are photos too, so they are refused by name, not skipped as stray files.
-SUFFIXES += (".heic", ".heif", ".avif", ".jxl")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm"),
+    # These are photos too, so they are refused by name, not skipped as stray files.
+    *(".heic", ".heif", ".avif", ".jxl"),
+)
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 
 Classes = dict[str, list[str]]  # the files of each

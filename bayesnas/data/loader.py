@@ -138,7 +138,7 @@ def make_loaders(
         ranks=hardware.ranks,
     )
     validation, test = (
-        split and Loader(dataset, split, batch_size, hardware.device)
+        Loader(dataset, split, batch_size, hardware.device) if split else None
         for split in (dataset.validation, dataset.test)
     )
     return Loaders(train, validation, test)

@@ -9,14 +9,14 @@ from tests.data.files import COLOURS, photos
 from tests.data.test_bad_data import SIZES
 
 CLASSES = {"=bleu(é)": COLOURS["blue"], "red": COLOURS["red"]}
-SEARCH = ["dataset=folder", "dataset.path=my photos", *SIZES, "space.nodes=1", "epochs=1"]
+SEARCH = ["dataset=folder", 'dataset.path="mes données"', *SIZES, "space.nodes=1", "epochs=1"]
 
 
 @pytest.fixture(scope="session")
 def home(tmp_path_factory):
     """Large photos, a search on them, and the training that it suggests, run from elsewhere."""
     home = tmp_path_factory.mktemp("home")
-    photos(home / "my photos", 20, (90, 70), CLASSES)
+    photos(home / "mes données", 20, (90, 70), CLASSES)
     with chdir(home), redirect_stdout(StringIO()) as printed:
         assert command("search", *SEARCH, "batch_size=12", f"out={home / 'search'}") == 0
     _, _, _, *suggested = shlex.split(printed.getvalue().splitlines()[-1])

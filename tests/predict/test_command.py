@@ -72,7 +72,7 @@ def test_ecg_records_are_scored_and_classified_whole(tmp_path, capsys):
 
 def test_changed_data_neither_resume_nor_pass_for_the_test_split(home, monkeypatch, capsys):
     monkeypatch.chdir(home)
-    added = Path(shutil.copy("my photos/red/0.png", "my photos/red/again.png"))
+    added = Path(shutil.copy("mes données/red/0.png", "mes données/red/again.png"))
     try:
         again = *SEARCH, "batch_size=12", "out=search"
         assert "different run" in refusal(capsys, "search", *again)

@@ -1,0 +1,90 @@
+"""How streaming scales with the number of images, and what batches cost beside a training step."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn import functional
+
+from bayesnas.data.dataset import Dataset, Split
+from bayesnas.data.load import load_dataset
+from bayesnas.data.loader import TrainingLoader
+from bayesnas.data.sources import PHOTOS
+from bayesnas.models.supernet import DartsSupernet
+from bayesnas.settings import Data
+from tools.benchmarks.timing import in_new_process, median_seconds, peak_megabytes
+
+BATCH = 32
+CLASSES = 10
+CAP_MB = 300  # above the process's peak before it loads data; docs/own-data.md states it
+MOST_TIME_RATIO = 11
+
+
+def write_photos(folder, count):
+    """JPEGs of ImageNet's usual size. Links to a few files save the time to make them all."""
+    random = np.random.default_rng(0)
+    for number in range(CLASSES):
+        own = folder / str(number)
+        own.mkdir(parents=True)
+        coarse = Image.fromarray(random.integers(0, 256, (48, 64, 3), np.uint8))
+        coarse.resize((500, 375)).save(own / "0.jpg", quality=90)
+        for index in range(1, count // CLASSES):
+            os.link(own / "0.jpg", own / f"{index}.jpg")
+
+
+def stream(folder, device, epochs):
+    """Memory is the host's. An epoch only loads, so that no network hides how loading scales."""
+    torch.zeros(1, device=device)
+    before, start = peak_megabytes("cpu"), time.perf_counter()
+    dataset = load_dataset(Data("folder", str(folder), test=0, validation=0, memory=0))
+    opening = time.perf_counter() - start
+    loader = TrainingLoader(dataset, BATCH, device)
+    seconds = median_seconds(lambda: sum(1 for _ in loader), device, 1, warmups=0, calls=epochs)
+    return {
+        "open s": opening,
+        "epoch s": seconds,
+        "images/s": len(loader) * BATCH / seconds,
+        "peak MB": peak_megabytes("cpu"),
+        "added MB": peak_megabytes("cpu") - before,
+        "cap MB": CAP_MB,
+    }
+
+
+def share_of_a_step(device):
+    """Images of CIFAR's size with its augmentation, beside a step of the standard supernet."""
+    shape, count = (3, 32, 32), 100 * BATCH
+    split = Split(torch.randint(256, (count, 32, 32, 3)).byte(), torch.randint(CLASSES, (count,)))
+    moments = torch.zeros(3), torch.ones(3)
+    loader = TrainingLoader(
+        Dataset("noise", [], split, None, None, *moments, PHOTOS, shape, shape), BATCH, device
+    )
+    batch = median_seconds(lambda: sum(1 for _ in loader), device, 3, warmups=1) / len(loader)
+    model = DartsSupernet(shape, CLASSES).to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, fused=True)
+    inputs, targets = next(iter(loader))
+
+    def step():
+        optimizer.zero_grad()
+        functional.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+
+    seconds = median_seconds(step, device, 3, warmups=1)
+    return {"images/s": BATCH / batch, "share of a step": batch / (batch + seconds)}
+
+
+def run(device, images=640):
+    """Yield a row for `images` streamed photos, for ten times as many, and for data in memory."""
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = []
+        for count, epochs in ((images, 5), (10 * images, 1)):
+            folder = Path(scratch, str(count))
+            write_photos(folder, count)
+            rows.append(row := in_new_process(stream, folder, device, epochs))
+            ratio = row["epoch s"] / rows[0]["epoch s"]
+            ok = row["added MB"] <= CAP_MB and ratio <= MOST_TIME_RATIO
+            yield {"case": f"{count:,} streamed photos", **row, "time/first": ratio, "ok": ok}
+    yield {"case": "32 px, in memory", **share_of_a_step(device)}
