@@ -70,12 +70,18 @@ class RunFolder:
 
     def result(self) -> dict[str, Any] | None:
         file = self.path / "result.json"
+        if not file.exists():
+            return None
         try:
-            return json.loads(file.read_bytes()) if file.exists() else None
-        except ValueError as error:
+            result = json.loads(file.read_bytes())
+            version = result["format"]
+        except (ValueError, KeyError, TypeError) as error:
             raise UserError(
                 f"{file} is damaged: delete it, and the run writes it again."
             ) from error
+        if version != RESULT_FORMAT:
+            raise UserError(f"{file} has format {version}, not {RESULT_FORMAT}: upgrade BayesNAS.")
+        return result
 
     def _check_owner(self) -> None:
         file = self.path / "config.yaml"

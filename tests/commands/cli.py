@@ -37,6 +37,12 @@ def command(name, *arguments):
     return 0
 
 
+def refusal(capsys, name, *arguments):
+    assert command(name, *arguments) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
 def python(*arguments, cwd=ROOT):
     line = [sys.executable, *map(str, arguments)]
     return subprocess.run(line, cwd=cwd, capture_output=True, text=True, timeout=300)

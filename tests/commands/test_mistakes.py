@@ -3,13 +3,7 @@ from urllib.error import URLError
 
 import pytest
 
-from tests.commands.cli import TINY_SEARCH, command, python
-
-
-def refusal(capsys, name, *arguments):
-    assert command(name, *arguments) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    return line
+from tests.commands.cli import TINY_SEARCH, command, python, refusal
 
 
 @pytest.mark.parametrize(

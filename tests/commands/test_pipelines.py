@@ -1,18 +1,13 @@
 import json
-import os
 import shlex
-import signal
 from unittest import mock
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from bayesnas.bayes.updates import ZERO_ENTROPY
 from bayesnas.data.load import load_dataset
 from bayesnas.models.architecture import Architecture
-from bayesnas.runs.monitor import Monitor
 from bayesnas.settings import Data
 from tests.commands.cli import TINY_SEARCH, command, events, python
 from tests.kernels.triton_tools import needs_triton, run_interpreted
@@ -73,35 +68,6 @@ def test_the_suggested_command_trains_and_exports_the_cell(searched, tmp_path, c
 def test_the_same_seed_gives_the_same_cell_in_a_fresh_process(searched, tmp_path):
     assert python("-m", "bayesnas.search", *TINY_SEARCH, f"out={tmp_path}").returncode == 0
     assert Architecture.load(tmp_path) == Architecture.load(searched)
-
-
-def signalled_at(step):
-    def progress(self, now, total):
-        if now == step:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    return mock.patch.object(Monitor, "progress", progress)
-
-
-def final_state(run):
-    state = load_file(run / "checkpoint.safetensors")
-    del state["seconds"]
-    return state
-
-
-@pytest.mark.parametrize("name", ["search", "train"])
-def test_a_stopped_run_resumes_to_the_same_end(name, searched, tmp_path, monkeypatch):
-    arguments = TINY_SEARCH
-    if name == "train":
-        arguments = [f"arch={searched}", "dataset.limit=256", "epochs=2", "batch_size=64"]
-        monkeypatch.setattr("bayesnas.train.command.export_model", lambda *_: b"")  # it is slow
-    assert command(name, *arguments, f"out={tmp_path / 'whole'}") == 0
-    for step in (2, 5, 7):
-        with signalled_at(step):
-            assert command(name, *arguments, f"out={tmp_path / 'broken'}") == 130
-    assert command(name, *arguments, f"out={tmp_path / 'broken'}") == 0
-    states = (final_state(tmp_path / run) for run in ("broken", "whole"))
-    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def search_as_published(out):

@@ -1,0 +1,49 @@
+"""Runs a command under torchrun, and has each rank save what it ended with and what it measured."""
+
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch import distributed
+
+from bayesnas.curvature import gate_curvature
+from bayesnas.engine.cycle import Cycle
+from bayesnas.engine.trainer import Trainer
+
+
+def main():
+    records, name = Path(sys.argv.pop(1)), sys.argv.pop(1)
+    alone, reduced, trainers = [], [], []
+    measure, bind = Cycle._measure, Trainer.bind
+
+    def also_on_every_ranks_samples(model, batches, *args, **options):
+        shares = [None] * distributed.get_world_size()
+        distributed.all_gather_object(shares, list(batches))
+        assert not torch.equal(shares[0][0][0], shares[1][0][0])
+        everything = [batch for share in shares for batch in share]
+        alone.extend(gate_curvature(model, everything, *args, **options).values())
+        return gate_curvature(model, batches, *args, **options)
+
+    def recorded_measure(*args):
+        reduced.append(measure(*args))
+        return reduced[-1]
+
+    def recorded_bind(trainer, *args):
+        trainers.append(trainer)
+        bind(trainer, *args)
+
+    with (
+        mock.patch("bayesnas.engine.cycle.gate_curvature", also_on_every_ranks_samples),
+        mock.patch.object(Cycle, "_measure", recorded_measure),
+        mock.patch.object(Trainer, "bind", recorded_bind),
+    ):
+        runpy.run_module(f"bayesnas.{name}", run_name="__main__")
+    last = trainers[-1]
+    record = {"network": last.model.state_dict(), "alone": alone, "reduced": reduced}
+    torch.save(record, records / f"{last.hardware.rank}.pt")
+
+
+if __name__ == "__main__":
+    main()
