@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from bayesnas.bayes.priors import Prior
+from bayesnas.bayes.priors import Prior, Rounding
 from bayesnas.bayes.updates import entropy
 from bayesnas.errors import UserError
 
 _LOG_TAUS = [step / 16 for step in range(-14 * 16, 4 * 16)]  # powers of ten
-_MOST_REPRIEVES = 256
+_MOST_REPRIEVES = 8
 
 
 @dataclass
@@ -28,6 +28,15 @@ class Limit:
     costs: Callable[[Tensor], Tensor]
     target: float
     strict: bool = True  # whether it outranks the need to keep the network connected
+    slack: float = 1.0  # the share of the target that may be left unused
+    geometric: bool = False  # whether the schedule is of the size's logarithm
+    decimals: int = 0  # in messages
+
+    def scheduled(self, dense: float, progress: float) -> float:
+        left = (1 - progress) ** 2
+        if self.geometric:
+            return self.target * max(dense / self.target, 1) ** left
+        return self.target + max(dense - self.target, 0) * left
 
 
 def resolve(limit: float, dense: float) -> float:
@@ -49,9 +58,12 @@ class Controller(nn.Module):
         self.register_buffer("core", least := self._cheapest(everything))
         for limit in limits:
             if limit.strict and limit.size(least) > limit.target:
+                allowed, smallest = (
+                    f"{size:,.{limit.decimals}f}" for size in (limit.target, limit.size(least))
+                )
                 raise UserError(
-                    f"budget.{limit.name} allows {limit.target:,.0f}, but the smallest network "
-                    f"has {limit.size(least):,.0f}: raise it to at least that."
+                    f"budget.{limit.name} allows {allowed}, but the smallest network "
+                    f"has {smallest}: raise it to at least that."
                 )
 
     def decide(self, curvature: Tensor, progress: float) -> tuple[Tensor, Tensor]:
@@ -92,36 +104,65 @@ class Controller(nn.Module):
     def admit(self, worst_first: Tensor, progress: float) -> Tensor:
         """Keep a connected core, then the best groups for as long as they fit."""
         kept = self.prior.skeleton(worst_first)
-        if self._over_budget(kept):
+        if self.over_budget(kept):
             kept = self._cheapest(self.prior.alive)
-        if self._over_budget(kept):
+        if self.over_budget(kept):
             kept = self.core.clone()
         self.core = kept.clone()
         targets = self._targets(progress)
         caps = [max(t, limit.size(kept)) for limit, t in zip(self.limits, targets, strict=True)]
 
-        def overflows(groups: Tensor) -> bool:
-            trial = kept.index_fill(0, groups, True)
-            return any(
-                limit.size(trial) > cap for limit, cap in zip(self.limits, caps, strict=True)
-            )
+        def fits(alive: Tensor) -> bool:
+            sizes = (limit.size(alive) for limit in self.limits)
+            return all(size <= cap for size, cap in zip(sizes, caps, strict=True))
 
-        best = worst_first.flip(0)
-        count = bisect_left(range(len(best)), True, key=lambda i: overflows(best[: i + 1]))
-        kept[best[:count]] = True
-        # Groups are coarse: smaller ones may still fit in what is left.
-        for group in best[count:][:_MOST_REPRIEVES]:
-            if not overflows(group[None]):
-                kept[group] = True
-        return self.prior.tidy(kept)
+        roundings, best = self.prior.roundings(worst_first), worst_first.flip(0)
+        for _ in range(_MOST_REPRIEVES):
+            refused: list[Tensor] = []
+            filled = kept
+            for rounded in roundings:
+                if fits(rounded(filled)):
+                    filled = self._fill(filled, best, rounded, fits, refused)
+                    if not self._falls_short(filled):
+                        return self.prior.tidy(filled)
+            # What goes is gone for good, so a large group stays if nothing else could use its room.
+            trials = (kept.index_fill(0, group, True) for group in refused)
+            if (reprieved := next((t for t in trials if fits(roundings[-1](t))), None)) is None:
+                break
+            kept = reprieved
+        return self.prior.tidy(filled)
+
+    def _fill(
+        self,
+        kept: Tensor,
+        best: Tensor,
+        rounded: Rounding,
+        fits: Callable[[Tensor], bool],
+        refused: list[Tensor],
+    ) -> Tensor:
+        """Add each of `best` in turn if it fits. `refused` gets those that do not."""
+
+        def overflows(last: int) -> bool:
+            return not fits(rounded(kept.index_fill(0, best[: last + 1], True)))
+
+        while True:
+            kept = kept | rounded(kept)
+            if not len(best := best[~kept[best]]):
+                return rounded(kept)
+            count = 0 if overflows(0) else bisect_left(range(len(best)), True, 1, key=overflows)
+            kept[best[:count]] = True
+            if len(best := best[count:]):
+                refused.append(best[0])
+                best = best[~self.prior.alike(best, best[0])]
 
     def _targets(self, progress: float) -> list[float]:
-        return [
-            limit.target + max(dense - limit.target, 0) * (1 - progress) ** 2
-            for limit, dense in zip(self.limits, self.dense, strict=True)
-        ]
+        pairs = zip(self.limits, self.dense, strict=True)
+        return [limit.scheduled(dense, progress) for limit, dense in pairs]
 
-    def _over_budget(self, alive: Tensor) -> bool:
+    def _falls_short(self, alive: Tensor) -> bool:
+        return all(limit.size(alive) < (1 - limit.slack) * limit.target for limit in self.limits)
+
+    def over_budget(self, alive: Tensor) -> bool:
         return any(limit.strict and limit.size(alive) > limit.target for limit in self.limits)
 
     def _cheapest(self, alive: Tensor) -> Tensor:
@@ -137,4 +178,5 @@ def keep_uncertain(prior: Prior) -> Tensor:
     """Without a budget: the groups of positive entropy, and any that hold the network together."""
     variance = prior.variance()
     order = variance.argsort(stable=True)
-    return prior.tidy((entropy(variance) > 0) | prior.skeleton(order[prior.alive[order]]))
+    uncertain = entropy(variance, prior.threshold) > 0
+    return prior.tidy(uncertain | prior.skeleton(order[prior.alive[order]]))

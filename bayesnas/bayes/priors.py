@@ -4,6 +4,7 @@ Each group has a switch `s`, and a prior turns the switches into variances `gamm
 under the penalty `sum(omega * norm(w_group))` alternates with updates of `omega` and `s`.
 """
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -16,6 +17,8 @@ from bayesnas.bayes.topology import Topology
 SETTLING_STEPS = 60
 CEILING = 1e12  # of switches and curvatures, so that their product is finite even at T = 0
 
+Rounding = Callable[[Tensor], Tensor]  # from a mask of groups to one that can be built
+
 
 class Prior(nn.Module):
     """One grouping gives the group prior, or the single prior if each element is a group.
@@ -26,6 +29,7 @@ class Prior(nn.Module):
     switch: Tensor
     omega: Tensor
     alive: Tensor
+    threshold = updates.ZERO_ENTROPY  # without a budget, a group goes at this variance
 
     def __init__(self, *groupings: Groups) -> None:
         super().__init__()
@@ -43,8 +47,13 @@ class Prior(nn.Module):
         """An element is off as soon as any of its groups is."""
         return updates.in_series(*self.spread(self.variance(switch)))
 
+    def parts(self, values: Tensor) -> list[Tensor]:
+        """The view of `values` that each grouping partitions."""
+        return [values] * len(self.groupings)
+
     def sum(self, values: Tensor) -> Tensor:
-        return torch.cat([groups.sum(values) for groups in self.groupings])
+        parts = zip(self.groupings, self.parts(values), strict=True)
+        return torch.cat([groups.sum(part) for groups, part in parts])
 
     def spread(self, values: Tensor) -> list[Tensor]:
         parts = zip(self.groupings, values.split(self.counts), strict=True)
@@ -74,9 +83,9 @@ class Prior(nn.Module):
     def shrink(self, weight: Tensor, step: Tensor | float) -> None:
         """A proximal step on the penalty, in place. Unlike a gradient step, it reaches zero."""
         lengths = (step * self.omega).split(self.counts)
-        for groups, length in zip(self.groupings, lengths, strict=True):
-            norm = groups.norm(weight).clamp_(min=torch.finfo(weight.dtype).tiny)
-            weight *= groups.spread((1 - length / norm).clamp_(min=0))
+        for groups, part, length in zip(self.groupings, self.parts(weight), lengths, strict=True):
+            norm = groups.norm(part).clamp_(min=torch.finfo(part.dtype).tiny)
+            part *= groups.spread((1 - length / norm).clamp_(min=0))
 
     def temperatures(self, prices: Tensor) -> Tensor:
         """Every group's temperature, from those of the groups that have a cost."""
@@ -89,6 +98,14 @@ class Prior(nn.Module):
     def tidy(self, alive: Tensor) -> Tensor:
         """`alive` without the groups that can no longer have an effect."""
         return alive
+
+    def roundings(self, worst_first: Tensor) -> list[Rounding]:
+        """The ways to make a set of groups into a network, the most desirable first."""
+        return [torch.clone]
+
+    def alike(self, groups: Tensor, group: Tensor) -> Tensor:
+        """Which of `groups` cannot fit a budget that `group` overflows."""
+        return groups == group
 
     def _tempered(self, curvature: Tensor, temperature: Tensor | float) -> Tensor:
         if isinstance(temperature, Tensor):

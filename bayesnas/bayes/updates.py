@@ -26,6 +26,6 @@ def in_series(*variances: Tensor) -> Tensor:
     return sum(others, first).reciprocal()
 
 
-def entropy(variance: Tensor) -> Tensor:
+def entropy(variance: Tensor, zero_at: float = ZERO_ENTROPY) -> Tensor:
     """In nats. A variance of zero gives a large negative number, not minus infinity."""
-    return (variance / ZERO_ENTROPY).clamp(min=torch.finfo(variance.dtype).tiny).log() / 2
+    return (variance / zero_at).clamp(min=torch.finfo(variance.dtype).tiny).log() / 2

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,27 +13,33 @@ from bayesnas.bayes.budget import Controller, Limit, keep_uncertain
 from bayesnas.bayes.priors import Prior
 from bayesnas.bayes.updates import entropy
 from bayesnas.curvature import Gate, gate_curvature
-from bayesnas.engine.observer import CycleReport
+from bayesnas.engine.observer import CycleReport, State
 from bayesnas.engine.trainer import Trainer
 from bayesnas.settings import Pruning
+
+Sample = list[tuple[Tensor, Tensor]]  # the batches that one cycle measures on
 
 
 class Prunable(Protocol):
     """A model whose removable parts all stand behind one `Gate`."""
 
-    gate: Gate
+    @property
+    def gate(self) -> Gate: ...
 
     def fold(self) -> None:
         """Set the gates to 1 and leave the function as it is."""
 
+
+class Supernet(Prunable, Protocol):
     def remove(self, alive: Tensor) -> None:
-        """Take out the parts whose groups are not alive."""
+        """Take out the parts whose groups are not alive. The others keep their shapes."""
 
 
 class Cycle:
     """With `lambda` it follows the published algorithm; without, it tempers to meet `limits`.
 
     The prior stays on the CPU: its updates are many small steps, each waiting for the last.
+    Subclasses say what the prior is on, and how a network is made smaller.
     """
 
     def __init__(
@@ -45,7 +51,8 @@ class Cycle:
         settings: Pruning,
     ) -> None:
         self.trainer, self.subject, self.prior, self.settings = trainer, subject, prior, settings
-        self.members = prior.sum(torch.ones(subject.gate.weight.shape))
+        self.measured = trainer.model  # whose outputs the curvature is of
+        self.members = prior.sum(torch.ones(self.values().shape))
         self.controller = None if settings.lambda_ else Controller(prior, limits, self.members)
         self.done = torch.tensor(0)
         self.strength = torch.full_like(prior.switch, settings.lambda_ or 0)  # of each penalty
@@ -55,41 +62,84 @@ class Cycle:
         if self.controller is not None:
             saved["controller"] = self.controller
 
-    def run(self, report: Callable[[CycleReport], None], until: int | None = None) -> None:
-        """Spread the cycles evenly from the end of the warm-up to step `until`, or to the end."""
+    def resume(self) -> None:
+        """Go on from the observer's checkpoint, if it has one and training has not begun."""
+        if not self.trainer.step and (state := self.trainer.observer.restore()) is not None:
+            self.reshape(state)
+            self.trainer.load(state)
+
+    def run(
+        self, report: Callable[[CycleReport], None], until: int | None = None, since: int = 0
+    ) -> None:
+        """Warm up from step `since`, then spread the cycles evenly to step `until`, or the end."""
         trainer, cycles = self.trainer, self.settings.cycles
-        if (state := trainer.observer.restore()) is not None:
-            self.subject.remove(state["cycle.prior.alive"])
-            trainer.load(state)
+        self.resume()
         until = trainer.total if until is None else until
-        start = self.settings.warmup * until
+        start = since + self.settings.warmup * (until - since)
         for cycle in range(int(self.done) + 1, cycles + 1):
             device = trainer.hardware.device
             shrink = partial(
-                self._shrink, copy.deepcopy(self.prior).to(device), self.strength.to(device)
+                self.shrink, copy.deepcopy(self.prior).to(device), self.strength.to(device)
             )
             trainer.train(round(start + (until - start) * cycle / cycles), shrink)
-            report(self._prune(cycle))
+            report(outcome := self._prune(cycle))
+            while cycle == cycles and self._cut_too_little(outcome):
+                report(outcome := self._prune(cycle))
             self.done += 1
             trainer.save()
 
-    def _shrink(self, prior: Prior, strength: Tensor) -> None:
-        # Momentum lengthens the loss's steps by this much, and the penalty's must match.
-        rate = self.settings.gate_lr * self.trainer.decay / (1 - self.settings.momentum)
-        prior.shrink(self.subject.gate.weight, rate * strength)
+    def values(self) -> Tensor:
+        """What the prior is on."""
+        return self.subject.gate.weight
+
+    def curvature(self, batches: Sample) -> Tensor:
+        """The curvature in `values`, on this rank's batches."""
+        settings = self.settings
+        (curvature,) = gate_curvature(
+            self.measured, batches, settings.loss, settings.curvature
+        ).values()
+        return curvature
+
+    def irreplaceable(self, curvature: Tensor, batches: Sample) -> Tensor:
+        """The part of the curvature that `remove` could not make up for."""
+        return curvature
+
+    def shrink(self, prior: Prior, strength: Tensor) -> None:
+        """The penalty's step, which follows each of the loss's."""
+        prior.shrink(self.values(), self.rate(self.settings.gate_lr) * strength)
+
+    def rate(self, lr: float) -> float:
+        """Momentum lengthens the loss's steps, and the penalty's must match."""
+        return lr * self.trainer.decay / (1 - self.settings.momentum)
+
+    def remove(self, batches: Sample) -> None:
+        """Take out what the prior has given up. `batches` are those of the curvature."""
+        cast(Supernet, self.subject).remove(self.prior.alive)
+        self.trainer.bind(self.trainer.momenta())
+
+    def reshape(self, state: State) -> None:
+        """Give the dense network the shapes of a checkpoint."""
+        cast(Supernet, self.subject).remove(state["cycle.prior.alive"])
+
+    def _cut_too_little(self, outcome: CycleReport) -> bool:
+        """A size that is measured, such as latency, is known only once the network is cut."""
+        if self.controller is None or outcome.alive.equal(outcome.measured):
+            return False
+        return self.controller.over_budget(self.prior.alive)
 
     def _prune(self, cycle: int) -> CycleReport:
         prior, trainer = self.prior, self.trainer
-        gates = self.subject.gate.weight.detach().to("cpu", copy=True)
+        gates = self.values().detach().to("cpu", copy=True)
+        batches = self._sample(cycle)
         if self.controller is None:
-            curvature = self._measure(cycle)
+            curvature = self._measure(cycle, batches)
             prior.update(gates, curvature, self.settings.noise_variance)
             alive = keep_uncertain(prior)
             nn.init.ones_(self.subject.gate.weight)
         else:
             # The entropy's threshold has a meaning only for gates at 1.
             self.subject.fold()
-            curvature = self._measure(cycle)
+            curvature = self.irreplaceable(self._measure(cycle, batches), batches)
             alive, temperature = self.controller.decide(curvature, cycle / self.settings.cycles)
             self.strength.copy_(temperature)
         variance = prior.variance()
@@ -99,17 +149,17 @@ class Cycle:
             gate=(prior.sum(gates.square()) / self.members).sqrt(),
             curvature=prior.sum(curvature) / self.members,
             variance=variance,
-            entropy=entropy(variance),
+            entropy=entropy(variance, prior.threshold),
             measured=prior.alive.clone(),
             alive=alive,
         )
         prior.alive.copy_(alive)
         trainer.hardware.share(trainer.saved["cycle"].buffers())
-        self.subject.remove(prior.alive)
-        trainer.bind(trainer.momenta())
+        report.alive = prior.alive.clone()
+        self.remove(batches)
         return report
 
-    def _measure(self, cycle: int) -> Tensor:
+    def _sample(self, cycle: int) -> Sample:
         trainer, hardware, settings = self.trainer, self.trainer.hardware, self.settings
         trainer.seed(2, cycle)
         batches, samples = [], 0
@@ -118,13 +168,15 @@ class Cycle:
             samples += len(batch[0]) * hardware.ranks
             if samples >= settings.curvature_samples:
                 break
+        return batches
+
+    def _measure(self, cycle: int, batches: Sample) -> Tensor:
+        trainer, hardware = self.trainer, self.trainer.hardware
         trainer.seed(3, cycle, hardware.rank)
         with hardware.autocast():
             # The curvature takes norms as fixed maps, so their statistics must be fresh.
             update_bn(batches[: (len(batches) + 1) // 2], trainer.model)
         hardware.share(trainer.model.buffers())
-        (curvature,) = gate_curvature(
-            trainer.model, batches, settings.loss, settings.curvature
-        ).values()
+        curvature = self.curvature(batches)
         hardware.average([curvature])
         return curvature.cpu()

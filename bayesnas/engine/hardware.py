@@ -9,6 +9,7 @@ from lightning_fabric import Fabric
 from torch import Tensor, nn
 
 from bayesnas.errors import UserError
+from bayesnas.graph.network import Network
 from bayesnas.settings import Training
 
 
@@ -47,6 +48,10 @@ class Hardware:
         for module in model.modules():
             if isinstance(module, nn.Conv2d):
                 module.to(memory_format=torch.channels_last)
+            elif isinstance(module, Network):  # a captured graph has tensors, but no layers
+                for weight in module.parameters():
+                    if weight.dim() == 4:
+                        weight.data = weight.data.to(memory_format=torch.channels_last)
         self.share([*model.parameters(), *model.buffers()])
 
     def load(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,13 @@
 """How a pipeline is watched, saved and stopped. The base class does none of these."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 State = dict[str, Tensor]
+QUANTITIES = ("gate", "curvature", "variance", "entropy")
 
 
 @dataclass
@@ -21,11 +23,22 @@ class CycleReport:
     measured: Tensor  # the groups that were alive when the cycle began
     alive: Tensor
 
+    def pooled(self, pools: Sequence[Tensor]) -> "CycleReport":
+        """With a value for each of `pools`: the median over its groups that were measured."""
+        pools = [groups[self.measured[groups]] for groups in pools]
+        medians = {
+            name: torch.stack([getattr(self, name)[groups].median() for groups in pools])
+            for name in QUANTITIES
+        }
+        measured = torch.tensor([len(groups) > 0 for groups in pools])
+        alive = torch.stack([self.alive[groups].any() for groups in pools])
+        return replace(self, measured=measured, alive=alive, **medians)
+
     def scalars(self, names: Sequence[str]) -> dict[str, float]:
         """The measured groups' values, tagged `quantity/name`."""
         return {
             f"{quantity}/{name}": value
-            for quantity in ("gate", "curvature", "variance", "entropy")
+            for quantity in QUANTITIES
             for name, value, measured in zip(
                 names, getattr(self, quantity).tolist(), self.measured.tolist(), strict=True
             )

@@ -46,8 +46,7 @@ class Trainer:
         *,
         gate_lr: float = 0.0,
     ) -> None:
-        if not hasattr(batches, "__len__") or not len(batches):
-            raise UserError("The training batches must have a length above 0, as a DataLoader has.")
+        check_batches(batches)
         self.model, self.batches, self.settings = model, batches, settings
         self.hardware, self.gate_lr, self.observer = hardware, gate_lr, Observer()
         self.step, self.total = 0, settings.epochs * len(batches)
@@ -60,7 +59,7 @@ class Trainer:
     @property
     def decay(self) -> float:
         """The learning rate as a share of its peak."""
-        return (1 + math.cos(math.pi * self.step / self.total)) / 2
+        return cosine(self.step, self.total)
 
     def objective(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss and the outputs."""
@@ -196,6 +195,15 @@ class Trainer:
         self._recent.clear()
         means["lr"] = self.settings.lr * self.decay
         self.observer.scalars(self.step, {f"train/{name}": mean for name, mean in means.items()})
+
+
+def check_batches(batches: Batches) -> None:
+    if not hasattr(batches, "__len__") or not len(batches):
+        raise UserError("The training batches must have a length above 0, as a DataLoader has.")
+
+
+def cosine(step: int, total: int) -> float:
+    return (1 + math.cos(math.pi * step / total)) / 2
 
 
 def within(state: State, prefix: str) -> State:

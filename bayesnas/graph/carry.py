@@ -8,11 +8,11 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from bayesnas.graph.branches import Branch
-from bayesnas.graph.capture import evaluating
 from bayesnas.graph.coupling import Coupling
 from bayesnas.graph.flow import Layer
 from bayesnas.graph.gating import Gated, along
-from bayesnas.graph.nodes import Observer, arguments, is_private_state, op_name
+from bayesnas.graph.nodes import arguments, is_private_state, op_name
+from bayesnas.graph.redundancy import Regression, can_refit
 from bayesnas.graph.rewrite import Rewritten, offset_name
 from bayesnas.graph.units import Mask
 
@@ -26,10 +26,12 @@ def carry_means(
     before: Mask,
     after: Mask,
     state: dict[str, Tensor],
+    refit: bool,
 ) -> None:
     """Add to the biases in `state` what the leaving units give `gated`, on average over `inputs`.
 
     `rewritten` is the graph that `gated` runs, and its gates are shared by the batch.
+    With `refit`, the weights first take over what the remaining units can explain.
     """
     copies = rewritten.copies
     layers = {copies[x.node]: x for x in coupling.flow.layers if x.node in copies}
@@ -40,20 +42,25 @@ def carry_means(
         if layer := layers.get(node):
             columns = coupling.columns(layer)
             lost = torch.from_numpy(~after[columns[before[columns]]])
-            if lost.any():
-                _add_to_bias(state, layer, _mean_through(node, layer, args, lost))
+            if not lost.any():
+                return
+            weight = args[1]
+            if refit and not lost.all() and can_refit(layer, args):
+                left = Regression(layer, args).refitted(lost).to(weight)
+                state[str(layer.weight.target)].copy_(left)
+            else:
+                left = weight * along(~lost, weight, layer.weight_in_axis)
+            _add_to_bias(state, layer, _mean_through(node, layer, args, weight - left))
         elif branch := branches.get(node):
             output = args[branch.join.args.index(branch.end)]
             _add_offset(state, branch.join, _mean_keeping(output, _channel_axis(coupling, branch)))
 
-    with evaluating(gated), torch.autocast(inputs.device.type, enabled=False):
-        Observer(gated.network, rewritten.graph, visit).run(inputs.clone(), gated.site_values())
+    gated.observe(rewritten, inputs, visit)
 
 
-def _mean_through(node: Any, layer: Layer, args: tuple[Any, ...], columns: Tensor) -> Tensor:
-    """The layer's mean output from `columns` alone. Being linear, it needs only the mean sample."""
-    x, weight, _, *options = args
-    weight = weight * along(columns, weight, layer.weight_in_axis)
+def _mean_through(node: Any, layer: Layer, args: tuple[Any, ...], weight: Tensor) -> Tensor:
+    """The layer's mean output under `weight`. Being linear, it needs only the mean sample."""
+    x, _, _, *options = args
     output = node.target(x.mean(0, keepdim=True), weight, None, *options)
     return _mean_keeping(output, layer.data_axis)
 

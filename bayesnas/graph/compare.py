@@ -21,7 +21,12 @@ def mismatch(network: nn.Module, reference: nn.Module, inputs: Tensor) -> float:
     if [a.shape for a in actual] != [e.shape for e in expected]:
         return float("inf")
     got, wanted = (torch.cat([t.flatten().float() for t in ts]) for ts in (actual, expected))
-    return float((got - wanted).abs().max() / wanted.abs().max().clamp(min=1e-30))
+    return difference(got, wanted)
+
+
+def difference(got: Tensor, wanted: Tensor) -> float:
+    """The largest one, relative to the largest value that was wanted."""
+    return float((got - wanted).detach().abs().max() / wanted.detach().abs().max().clamp(min=1e-30))
 
 
 @contextmanager

@@ -63,14 +63,19 @@ class Cost:
 
 
 def mac_cost(coupling: Coupling) -> Cost:
+    return work_cost(coupling, {node: node.meta["macs"] for node in coupling.graph.nodes})
+
+
+def work_cost(coupling: Coupling, dense: Mapping[Node, int]) -> Cost:
+    """Each operator's work scales with the sizes of its result and of the axis that it sums."""
     flow = coupling.flow
     layers = {layer.node: layer for layer in flow.layers}
     terms = []
-    for node in coupling.graph.nodes:
-        if node.meta["macs"]:
+    for node, work in dense.items():
+        if work:
             axes = flow.axes[node] if isinstance(shape(node), tuple) else []
             summed = [flow.columns(layers[node])] if node in layers else []
-            terms.append((node, node.meta["macs"], axes + summed))
+            terms.append((node, work, axes + summed))
     return Cost(coupling, terms)
 
 

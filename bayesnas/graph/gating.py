@@ -6,6 +6,7 @@ makes of zero, and any gate folds exactly into the weights that read the unit.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from bayesnas.graph.capture import evaluating
 from bayesnas.graph.coupling import FIXED, Coupling
 from bayesnas.graph.network import Network, Program
-from bayesnas.graph.nodes import arguments, call_before
+from bayesnas.graph.nodes import Observer, arguments, call_before
 from bayesnas.graph.rewrite import Rewritten
 from bayesnas.graph.samples import sample_layout, spread
 from bayesnas.graph.ties import Ids
@@ -64,6 +66,12 @@ class Gated(nn.Module):
 
     def forward(self, inputs: Tensor) -> Any:
         return self.program(self.network, inputs, self.site_values())
+
+    @torch.no_grad()
+    def observe(self, rewritten: Rewritten, inputs: Tensor, visit: Callable[..., None]) -> None:
+        """Show `visit` each node of the graph that this was made from, in eval mode."""
+        with evaluating(self), torch.autocast(inputs.device.type, enabled=False):
+            Observer(self.network, rewritten.graph, visit).run(inputs.clone(), self.site_values())
 
 
 class FixedGates(nn.Module):

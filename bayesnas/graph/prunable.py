@@ -5,20 +5,23 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from bayesnas.errors import UserError
 from bayesnas.graph.carry import carry_means
 from bayesnas.graph.compare import TOLERANCE, mismatch
-from bayesnas.graph.cost_model import mac_cost, parameter_cost
+from bayesnas.graph.cost_model import Cost, mac_cost, parameter_cost, work_cost
 from bayesnas.graph.coupling import Coupling
 from bayesnas.graph.fold import fold
 from bayesnas.graph.gating import FixedGates, Gated
+from bayesnas.graph.latency import operator_picoseconds
 from bayesnas.graph.network import Network
 from bayesnas.graph.nodes import is_state
+from bayesnas.graph.redundancy import Novelty
 from bayesnas.graph.rewrite import Rewritten, offset_name, rewrite, scale_name
 from bayesnas.graph.trace import trace
 from bayesnas.graph.units import Mask, Units
+from bayesnas.graph.zeros import active_units
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Prunable:
 
         Units that are already cut, or that nothing would read, go. The highest `scores` come back
         until no layer is empty and each group's width is a multiple of `multiple` or all it has.
+        Features, and groups narrower than `multiple`, are not rounded.
         """
         return self._units.legalise(keep, scores, multiple, self.keep)
 
@@ -101,19 +105,60 @@ class Prunable:
             for layer in coupling.flow.layers
         }
 
+    def layer_weights(self) -> dict[str, Tensor]:
+        """The weight of each convolution and linear layer that is left, by parameter name."""
+        parameters = dict(self.model.named_parameters())
+        names = (str(layer.weight.target) for layer in self._coupling.flow.layers)
+        return {name: parameters[name] for name in names if name in parameters}
+
+    def time_cost(self, inputs: Tensor) -> Cost:
+        """Picoseconds for `inputs`, were each operator's time in proportion to its widths.
+
+        Ask before the first cut.
+        """
+        graph = self._coupling.graph
+        return work_cost(self._coupling, operator_picoseconds(self.model, graph, inputs))
+
+    def novelty(self, inputs: Tensor, scores: Tensor) -> Tensor:
+        """For each unit, the share of its effect that a cut with `refit` would not make up for."""
+        gated, rewritten = self._gate(self.model, FixedGates(self._as_gates(self.keep)))
+        layers = {rewritten.copies.get(layer.node): layer for layer in self._coupling.flow.layers}
+        novelty = Novelty(self._coupling, self._exists, scores)
+
+        def visit(node: fx.Node, args: tuple[Tensor, ...], _: Tensor) -> None:
+            if node in layers:
+                novelty.add(layers[node], args)
+
+        gated.observe(rewritten, inputs, visit)
+        return novelty.shares()
+
+    def active(self) -> Tensor:
+        """The units that zeros in the weights have left neither unread nor constant."""
+        return torch.from_numpy(active_units(self._coupling, self._exists, self._state())[:-1])
+
     def fold(self, gates: Tensor) -> None:
         """Make `model` compute what it did under `gates`, `[units]`. Parameters keep identity."""
         state = self._state()
         fold(self._coupling, self._exists, state, self._as_gates(gates))
         self.model = self._build(self._exists, state).train(self.model.training)
 
-    def cut(self, keep: Tensor, *, carry: Tensor | None = None, gates: Tensor | None = None) -> Cut:
+    def cut(
+        self,
+        keep: Tensor,
+        *,
+        carry: Tensor | None = None,
+        gates: Tensor | None = None,
+        refit: bool = False,
+    ) -> Cut:
         """Replace `model` by a new one with only the units in `keep`; the old one is untouched.
 
         With `carry`, a batch of inputs, the mean that each removed unit contributed in eval mode
-        (under `gates`, `[units]`, if given) moves into the next bias. The result is always checked
-        against the masked network.
+        (under `gates`, `[units]`, if given) moves into the next bias. With `refit` too, each layer
+        reads a least-squares estimate of what it loses. The result is always checked against the
+        masked network.
         """
+        if refit and gates is not None:
+            raise ValueError("fold the gates before a cut with refit")
         before, after = self._exists, self._units.existing(keep)
         if (after & ~before).any():
             raise ValueError("keep asks for units that an earlier cut removed")
@@ -123,7 +168,7 @@ class Prunable:
         if carry is not None:
             values = self._as_gates(self.keep if gates is None else gates)
             gated, rewritten = self._gate(self.model, FixedGates(values))
-            carry_means(self._coupling, gated, rewritten, carry, before, after, state)
+            carry_means(self._coupling, gated, rewritten, carry, before, after, state, refit)
         masked = self._gate(self._build(before, state), FixedGates(self._as_gates(keep)))[0]
 
         kept = self._kept(state, before, after)

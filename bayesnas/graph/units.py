@@ -72,7 +72,9 @@ class Units:
         for group in self.groups:
             units = group.units.numpy()
             step = multiple // gcd(multiple, group.channels_per_unit)
-            if group.kind != "branch" and (missing := -exists[units].sum() % step):
+            width = exists[units].sum()
+            wide = group.kind == "channels" and width * group.channels_per_unit > multiple
+            if wide and (missing := -width % step):
                 restore_best(units[exists[parents[units]]], missing)
         return torch.from_numpy(exists[:-1]).to(keep.device)
 

@@ -1,0 +1,90 @@
+"""A compression from a named model to a run folder."""
+
+import hashlib
+from dataclasses import replace
+from functools import partial
+
+import safetensors.torch
+from torch import nn
+
+from bayesnas.compress import onnx
+from bayesnas.compress.limits import timed_batch
+from bayesnas.compress.pipeline import Compression, CompressResult, Sized
+from bayesnas.compress.settings import CompressCommand
+from bayesnas.compress.sources import check_classes, load_sources
+from bayesnas.compress.summary import summarise
+from bayesnas.data.loader import Loaders, make_loaders
+from bayesnas.data.scores import held_out_scores
+from bayesnas.engine.hardware import Hardware
+from bayesnas.errors import UserError
+from bayesnas.graph.cost import count_macs, count_params
+from bayesnas.graph.latency import milliseconds
+from bayesnas.runs.execute import Result, execute
+from bayesnas.runs.export import export_model
+from bayesnas.runs.folder import RunFolder
+
+
+def run(settings: CompressCommand) -> None:
+    if settings.onnx:
+        onnx.check_installed()
+    model, dataset, trained = load_sources(settings)
+    given = hashlib.sha256(_weights_file(model)).hexdigest() if trained else ""
+    folder = RunFolder("compress", settings, given + dataset.fingerprint)
+    epochs = settings.epochs if settings.dense.epochs is None else settings.dense.epochs
+    staged = replace(settings, dense=replace(settings.dense, epochs=0 if trained else epochs))
+
+    hardware = Hardware(settings)
+    loaders = make_loaders(dataset, settings.batch_size, hardware)
+    compression = Compression(model, loaders.train, staged, hardware)
+    check_classes(compression.dense.model, compression.example, len(dataset.classes))
+    work = partial(compression.run, validation=loaders.validation)
+
+    def store(found: CompressResult) -> Result:
+        inputs = timed_batch(compression.example, settings)
+        with hardware.autocast():
+            dense_time, time = milliseconds([found.dense.model, found.model], inputs)
+        exported = export_model(found.model, dataset)
+        folder.write("model.pt2", exported)
+        notes = {}
+        if settings.onnx:
+            try:
+                converted = onnx.to_onnx(exported, inputs.cpu())
+            except UserError as error:  # no reason to lose the run
+                notes["onnx_error"] = str(error)
+            else:
+                folder.write("model.onnx", converted)
+        if not trained:
+            # Under the model's own names, with the tensors that its capture never reads.
+            model.load_state_dict(found.dense.model.state_dict(), strict=False)
+            folder.write("dense.safetensors", _weights_file(model))
+        sizes = []
+        for fraction, network in found.sizes.items():
+            folder.write(name := f"model-{fraction}.pt2", export_model(network, dataset))
+            counts = {"params": count_params(network), "macs": count_macs(network, inputs)}
+            sizes.append({"file": name, **counts, **held_out_scores(network, loaders)})
+        return {
+            **_figures(found, loaders, time),
+            "zeros": found.zeros,
+            "dense": _figures(found.dense, loaders, dense_time),
+            "left_whole": found.left_whole,
+            "sizes": sizes,
+            **notes,
+        }
+
+    execute(folder, hardware, work, store, partial(summarise, folder, settings))
+
+
+def _figures(network: Sized, loaders: Loaders, latency: float) -> Result:
+    return {
+        "params": network.params,
+        "macs": network.macs,
+        "bytes": sum(tensor.nbytes for tensor in network.model.state_dict().values()),
+        "latency_ms": latency,
+        **held_out_scores(network.model, loaders),
+        "widths": network.widths,
+    }
+
+
+def _weights_file(model: nn.Module) -> bytes:
+    tensors = {name: value.contiguous().clone() for name, value in model.state_dict().items()}
+    return safetensors.torch.save(tensors)

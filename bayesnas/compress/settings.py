@@ -1,0 +1,101 @@
+"""The settings of a compression."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from bayesnas import settings
+from bayesnas.errors import UserError
+from bayesnas.settings import Checked, Command, Pruning, setting, with_default
+
+DEFAULT_MACS = 0.5
+
+
+@dataclass
+class Budget(settings.Budget):
+    """Up to 1, a fraction of the dense network; above 1, a count, or milliseconds a batch."""
+
+    latency: float | None = setting(None, "milliseconds a batch on this device, likewise", above=0)
+
+
+@dataclass
+class Priors(Checked):
+    """Groupings of the weights, for each type of layer; several are fused. Else gates have the prior."""
+
+    PREFIX = "prior."
+
+    conv: list[str] | None = setting(None, "with lambda: groupings, such as [shape,filter]")
+    linear: list[str] | None = setting(None, "with lambda: some of [row,column,single]")
+    threshold: float | None = setting(
+        None, "the variance at which a group goes; else that of zero entropy", above=0
+    )
+
+
+@dataclass
+class Dense(Checked):
+    """Training before compression."""
+
+    PREFIX = "dense."
+
+    epochs: int | None = setting(0, "for a model without weights; else as many as epochs", least=0)
+    lr: float = setting(0.05, "its peak learning rate", above=0)
+    noise: float = setting(0.0, "its gates' deviation, a Gaussian dropout", least=0)
+
+
+@dataclass
+class CompressSettings(Pruning):
+    """`epochs` cover pruning and fine-tuning. The default budget is half the MACs."""
+
+    lr: float = with_default(Pruning, "lr", 0.02)
+    weight_decay: float = with_default(Pruning, "weight_decay", 5e-4)
+    budget: Budget = field(default_factory=Budget)
+    cycles: int = with_default(Pruning, "cycles", 20)
+    warmup: float = with_default(Pruning, "warmup", 0.0)
+    gate_lr: float = with_default(Pruning, "gate_lr", 0.0)
+    pull: float = setting(0.3, "how far a cycle moves gates to their posterior mean", least=0)
+    finetune: float = setting(0.5, "the share of training after the last cycle", least=0, most=1)
+    distil: float = setting(0.9, "the dense model's share of the targets", least=0, most=1)
+    softening: float = setting(4.0, "divides the logits for distillation and curvature", least=1)
+    noise: float = setting(0.0, "the gates' deviation in training, a Gaussian dropout", least=0)
+    multiple: int = setting(8, "widths above this are rounded to multiples of it", least=1)
+    sizes: list[float] = setting([], "also keep the network at these fractions of the dense MACs")
+    latency_batch: int = setting(8, "samples in the batch that is timed", least=1)
+    prior: Priors = field(default_factory=Priors)
+    dense: Dense = field(default_factory=Dense)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(0 < size < 1 for size in self.sizes):
+            raise UserError(f"sizes={self.sizes} is out of range: give fractions between 0 and 1.")
+        if self.prior.given() and self.lambda_ is None:
+            raise UserError("Priors on weights have a fixed penalty: set lambda, and no budget.")
+        if self.lambda_ is not None and not (self.prior.conv or self.prior.linear):
+            raise UserError("lambda weighs priors on weights: set prior.conv or prior.linear too.")
+
+
+@dataclass
+class Model(Checked):
+    """Which network, and its weights."""
+
+    PREFIX = "model."
+
+    kind: str = setting("resnet18", "set by model=NAME")
+    name: str | None = setting(None, "a timm or torchvision name, an import path, or a run folder")
+    weights: str | None = setting(None, "a state dict, as .safetensors or from torch.save")
+    pretrained: bool = setting(True, "without model.weights, fetch timm's or torchvision's")
+    arguments: dict[str, Any] | None = setting(None, "keywords for its builder, as '{depth: 3}'")
+    mean: list[float] | None = setting(None, "subtracted from each channel; else its usual one")
+    std: list[float] | None = setting(None, "divides each channel; else its usual one")
+    quick_samples: int = setting(2000, "training samples under preset=quick", least=2)
+    published: Priors = field(
+        default_factory=lambda: Priors(["shape", "filter"], ["row", "column"])
+    )
+
+
+@dataclass
+class CompressCommand(CompressSettings, Command):
+    """Make a model smaller, by default to half its MACs. model= also takes package.module:function."""
+
+    batch_size: int = with_default(Command, "batch_size", 128)
+    dense: Dense = field(default_factory=lambda: Dense(epochs=None))
+    model: Model = field(default_factory=Model)
+    onnx: bool = setting(False, "also write model.onnx, checked with onnxruntime")

@@ -1,0 +1,2 @@
+# The defaults of bayesnas/compress/settings.py, and of the model's file in conf/model.
+{}
