@@ -15,6 +15,7 @@ from bayesnas.curvature.rules.samples import SampleAxis, SamplesMixed, aligned
 from bayesnas.curvature.stream import check_outputs, mixes_samples
 from bayesnas.errors import UserError
 from bayesnas.graph.capture import capture
+from bayesnas.graph.pools import guard_padded_pools
 
 Step = Callable[[Node, Rule, Call], Any]
 
@@ -31,6 +32,8 @@ class Network:
 
     def __init__(self, model: nn.Module, example: Tensor, parameters: Mapping[str, Tensor]) -> None:
         program = canonical(capture(model, example))
+        if example.is_cuda:
+            guard_padded_pools(program.graph)
         self.samples = len(example)
         self.leaves = {name: _widened(value).requires_grad_() for name, value in parameters.items()}
         self.names: dict[Node, str] = {}

@@ -101,7 +101,7 @@ class CellNetwork(nn.Module):
 class FoundNetwork(CellNetwork):
     """The network that an architecture describes.
 
-    With an auxiliary head, a training pass returns that head's logits too.
+    With an auxiliary head, a training pass on several samples returns that head's logits too.
     """
 
     def __init__(self, architecture: Architecture, *, auxiliary: bool = False) -> None:
@@ -113,7 +113,8 @@ class FoundNetwork(CellNetwork):
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         logits, tapped = self.run(x, [self._path_gates(cell, x) for cell in self.cells], self.tap)
-        if self.training and self.auxiliary is not None:
+        # The head's last norm sees one pixel a sample, too few in a batch of one.
+        if self.training and self.auxiliary is not None and len(x) > 1:
             return logits, self.auxiliary(tapped)
         return logits
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -44,6 +45,7 @@ def main(name: str, schema: type[Command]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us
     with _brief_errors():
         _check_keys(name, schema, sys.argv[1:])
+        sys.argv[1:] = _with_text_quoted(schema, sys.argv[1:])
         hydra.main(str(CONF), name, version_base="1.3")(task)()
 
 
@@ -117,6 +119,21 @@ def _check_keys(name: str, schema: type[Command], arguments: list[str]) -> None:
             raise UserError(f"{key} is not a setting: {advice}")
         if key in choices and not set(value.split(",")) <= set(choices[key]):
             raise UserError(f"{key}={value} is unknown: use one of {', '.join(choices[key])}.")
+
+
+def _with_text_quoted(schema: type[Command], arguments: list[str]) -> list[str]:
+    """Unquoted, Hydra refuses a path with accents or brackets, and reads `1.10` as `1.1`."""
+    texts = {key for key, _, item in _keys(schema()) if item.type in (str | None, Any)}
+    sweeps = bool({"-m", "--multirun"} & set(arguments))
+
+    def quoted(argument: str) -> str:
+        key, _, value = argument.partition("=")
+        if key not in texts or value in ("", "null") or value[0] in "'\"[":
+            return argument
+        options = value.split(",") if sweeps else [value]
+        return f"{key}={','.join(QuotedString(x, Quote.single).with_quotes() for x in options)}"
+
+    return [quoted(argument) for argument in arguments]
 
 
 def _help(name: str, schema: type[Command]) -> str:

@@ -17,7 +17,15 @@ from bayesnas.settings import Command
 
 RESULT_FORMAT = 1
 # A run may resume with other values for these.
-_INCIDENTAL = {"out", "data_root", "device", "devices", "precision", "dataset.download"}
+_INCIDENTAL = {
+    "out",
+    "data_root",
+    "device",
+    "devices",
+    "precision",
+    "dataset.download",
+    "dataset.memory",
+}
 
 
 class RunFolder:

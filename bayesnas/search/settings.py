@@ -22,7 +22,7 @@ DEFAULT_PARAMS = 3.4e6
 class SearchSettings(Pruning):
     """Budgets bound the `network` that will be trained, not the supernet."""
 
-    epochs: int = with_default(Pruning, "epochs", 3)
+    epochs: int = with_default(Pruning, "epochs", 2)
     lr: float = with_default(Pruning, "lr", 0.1)
     network: Network = field(default_factory=lambda: Network(cells=20, channels=36))
     weightless: int = setting(3, "operations without weights in a cell, under a budget", least=0)

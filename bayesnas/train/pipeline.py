@@ -52,7 +52,7 @@ class CellTrainer(Trainer):
 
     def objective(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         self.model.drop_path = self.settings.drop_path * self.step / self.total
-        if self.model.auxiliary is None:
+        if self.model.auxiliary is None or len(inputs) == 1:
             return super().objective(inputs, targets)
         outputs = self.model(inputs)
         main, auxiliary = (loss_of(self.settings.loss, logits, targets) for logits in outputs)

@@ -28,6 +28,9 @@ from tests.commands.cli import TINY_SEARCH, command, python, refusal
         ("search", "dataset=digits device=cuda devices=99", "99 CUDA device(s)"),
         ("train", "", "arch is missing"),
         ("train", "arch=nowhere.json", "Cannot read nowhere.json"),
+        ("train", "arch=1.10", "Cannot read 1.10"),
+        ("train", "loss=mse", "for the Python API"),
+        ("search", "loss=bce", "for the Python API"),
         ("train", "drop_path=1", "below 1"),
     ],
 )

@@ -120,6 +120,25 @@ def test_the_python_api_goes_from_a_loader_to_an_accurate_network(digits, tmp_pa
     assert (trained.model(inputs).argmax(1) == targets).float().mean() > 0.9
 
 
+@pytest.mark.parametrize("loss", ["mse", "bce"])
+def test_regression_and_multi_label_targets_are_learned(loss, digits):
+    ((images, labels),) = Loader(digits, digits.train, 10_000)
+    targets = torch.stack([labels % 2, labels > 4], dim=1).float()
+    loader = DataLoader(TensorDataset(images, targets), 64, shuffle=True)
+    supernet = DartsSupernet((1, 8, 8), 2, cells=3, channels=8, nodes=1)
+    options = {"loss": loss, "epochs": 3, "lr": 0.05}
+    found = search(supernet, loader, budget=Budget(macs=0.7), network=NETWORK, cycles=2, **options)
+    outputs = train(found.architecture, loader, auxiliary=0, **options).model(images)
+    guesses = outputs.sigmoid() if loss == "bce" else outputs
+    assert (guesses - targets).square().mean() < targets.var() / 2
+
+
+def test_a_last_batch_of_one_sample_trains():
+    loader = DataLoader(TensorDataset(torch.randn(5, 1, 8, 8), torch.arange(5)), 4)
+    model = train(darts_v2(Layout((1, 8, 8), 5, cells=3, channels=4)), loader, epochs=1).model
+    assert model.stem[1].num_batches_tracked == 2
+
+
 def test_mixed_precision_trains_in_bfloat16(digits):
     seen, architecture = set(), darts_v2(Layout((1, 8, 8), 10, cells=3, channels=8))
     options = {"epochs": 2, "lr": 0.1, "auxiliary": 0, "precision": "bf16-mixed"}

@@ -91,4 +91,7 @@ def run(device, shapes=tuple(SHAPES), repeats=5):
                 row["curvature/step"] = own["curvature"] / own["seconds"]
                 row |= in_new_process(errors, shape, device)
                 row["ok"] = all(row[key] <= most for key, most in TOLERANCES.items())
+                if (name, device) == ("standard", "cpu"):
+                    fast = row["speed/plain"] >= 3 and row["curvature/step"] <= 1.5
+                    row["ok"] &= fast and row["memory/plain"] <= 1
             yield row
