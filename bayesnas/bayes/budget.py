@@ -29,14 +29,13 @@ class Limit:
     target: float
     strict: bool = True  # whether it outranks the need to keep the network connected
     slack: float = 1.0  # the share of the target that may be left unused
-    geometric: bool = False  # whether the schedule is of the size's logarithm
+    geometric: bool = False  # whether each cycle takes the same share of what is left
     decimals: int = 0  # in messages
 
     def scheduled(self, dense: float, progress: float) -> float:
-        left = (1 - progress) ** 2
         if self.geometric:
-            return self.target * max(dense / self.target, 1) ** left
-        return self.target + max(dense - self.target, 0) * left
+            return self.target * max(dense / self.target, 1) ** (1 - progress)
+        return self.target + max(dense - self.target, 0) * (1 - progress) ** 2
 
 
 def resolve(limit: float, dense: float) -> float:
@@ -146,7 +145,8 @@ class Controller(nn.Module):
             return not fits(rounded(kept.index_fill(0, best[: last + 1], True)))
 
         while True:
-            kept = kept | rounded(kept)
+            # What rounding brings in anyway need not be searched for.
+            kept = wider if fits(rounded(wider := kept | rounded(kept))) else kept.clone()
             if not len(best := best[~kept[best]]):
                 return rounded(kept)
             count = 0 if overflows(0) else bisect_left(range(len(best)), True, 1, key=overflows)

@@ -185,7 +185,7 @@ class _Divide(nn.Module):
 
 
 def _joined(batches: Sample) -> Tensor:
-    """The inputs of the first batch's shape as one batch, within `MOST_VALUES` or that one's size."""
+    """The first batch's inputs, and others of their shape up to `MOST_VALUES`."""
     first = batches[0][0]
     alike = [inputs for inputs, _ in batches if inputs.shape[1:] == first.shape[1:]]
     return torch.cat(alike[: max(1, MOST_VALUES // first.numel())])

@@ -27,7 +27,7 @@ from bayesnas.graph.prunable import Prunable
 
 @dataclass
 class Sized:
-    """A trainable network, in eval mode. `widths` has each layer's outputs; 0 once it is removed."""
+    """A trainable network, in eval mode. `widths` has each layer's outputs; 0 once it is gone."""
 
     model: nn.Module
     params: int

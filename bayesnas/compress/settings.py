@@ -19,7 +19,7 @@ class Budget(settings.Budget):
 
 @dataclass
 class Priors(Checked):
-    """Groupings of the weights, for each type of layer; several are fused. Else gates have the prior."""
+    """Groupings of the weights, by type of layer; several are fused. Else gates have the prior."""
 
     PREFIX = "prior."
 
@@ -93,7 +93,7 @@ class Model(Checked):
 
 @dataclass
 class CompressCommand(CompressSettings, Command):
-    """Make a model smaller, by default to half its MACs. model= also takes package.module:function."""
+    """Make a model smaller, by default to half its MACs. model= takes package.module:name too."""
 
     batch_size: int = with_default(Command, "batch_size", 128)
     dense: Dense = field(default_factory=lambda: Dense(epochs=None))

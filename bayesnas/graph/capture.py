@@ -1,7 +1,9 @@
 """Capture a model as a graph of ATen operators."""
 
+import io
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A failing export prints its partial graph, which would bury the one line that matters."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
 def capture(
     model: nn.Module, example: Tensor, *, any_batch: bool = False, training: bool = False
 ) -> ExportedProgram:
@@ -36,7 +50,7 @@ def capture(
         example = example[:1].repeat_interleave(2, dim=0)
         shapes = ({0: torch.export.Dim.DYNAMIC},)
     try:
-        with evaluating(model):
+        with evaluating(model), _quiet():
             model.train(training)
             return torch.export.export(model, (example,), dynamic_shapes=shapes)
     except Exception as error:

@@ -1,10 +1,8 @@
 """Reading a user's weights without running code from them."""
 
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -22,7 +20,7 @@ def read_weights(path: str) -> dict[str, Tensor]:
             content = torch.load(file, "cpu", weights_only=True)
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror or error}.") from error
-    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+    except Exception as error:  # the unpickler fails in many ways
         raise UserError(
             f"{file} is damaged, or holds objects that could run code: "
             "save model.state_dict(), not the model."

@@ -1,0 +1,21 @@
+"""A user's own models."""
+
+from torch import nn
+
+
+def network(outputs=10, inputs=64):
+    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 40), nn.ReLU(), nn.Linear(40, outputs))
+
+
+class Moody(nn.Linear):
+    """Its path depends on its data, so it cannot be captured."""
+
+    def __init__(self):
+        super().__init__(64, 10)
+
+    def forward(self, x):
+        return super().forward(x.flatten(1) * (2 if x.sum() > 0 else 1))
+
+
+def solid():
+    return nn.Sequential(nn.Conv2d(1, 10, 8), nn.Flatten())

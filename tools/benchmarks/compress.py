@@ -1,0 +1,142 @@
+"""Compression against Torch-Pruning, from the same dense weights and with the same epochs.
+
+    python -m tools.benchmarks.compress lenet5 --weights 'runs/lenet5-{seed}/dense.safetensors'
+
+On the first seed's validation data, with distillation, the peer gets its best score and ranking for
+each budget, and each side its best learning rate. We get no more MACs than the peer ended with.
+"""
+
+import argparse
+import statistics
+import sys
+from dataclasses import dataclass
+from functools import cache
+
+from bayesnas.compress.pipeline import Compression
+from bayesnas.compress.settings import Budget, CompressSettings
+from bayesnas.data.load import load_dataset
+from bayesnas.data.loader import make_loaders
+from bayesnas.data.scores import held_out_scores
+from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.observer import Observer
+from bayesnas.engine.trainer import Trainer
+from bayesnas.graph.cost import count_macs
+from bayesnas.models.lenet import lenet5
+from bayesnas.models.resnet import resnet18
+from bayesnas.models.weights import load_weights, read_weights
+from bayesnas.settings import Data, Training
+from tools.benchmarks.compress_peer import VARIANTS, Peer
+from tools.benchmarks.table import report
+
+RATES = (0.02, 0.008, 0.05)  # the first is used until the best is known
+OURS = ("BayesNAS",)
+
+
+@dataclass
+class Case:
+    build: object
+    dataset: str
+    dense_epochs: int
+    epochs: int
+    budgets: tuple[float, ...]
+
+
+CASES = {
+    "lenet5": Case(lenet5, "mnist", 8, 2, (0.1, 0.05, 0.025)),
+    "resnet18": Case(resnet18, "cifar10", 60, 20, (0.1, 0.05, 0.025)),
+}
+
+
+class Contest:
+    def __init__(self, case, device, weights):
+        self.case, self.weights = case, weights
+        self.hardware = Hardware(Training(device=device))
+        self.loaders = make_loaders(load_dataset(Data(case.dataset)), 128, self.hardware)
+        self.example = next(iter(self.loaders.train))[0]
+        self.dense, self.trial, self._lessons = cache(self._dense), cache(self._trial), {}
+
+    def _dense(self, seed):
+        self.hardware.seed(seed)
+        model = self.case.build().to(self.hardware.device)
+        if self.weights:
+            file = self.weights.format(seed=seed)
+            load_weights(model, read_weights(file), file)
+        else:
+            settings = Training(self.case.dense_epochs, lr=0.05, weight_decay=5e-4, seed=seed)
+            Trainer(model, self.loaders.train, settings, self.hardware).train()
+        return model
+
+    def _trial(self, variant, macs, distil, lr, seed):
+        settings = CompressSettings(
+            self.case.epochs, lr, seed=seed, budget=Budget(macs=macs), distil=distil, multiple=1
+        )
+        arguments = self.dense(seed), self.loaders.train, settings, self.hardware
+        job = Compression(*arguments) if variant == OURS else Peer(*arguments, variant)
+        if seed in self._lessons:
+            job.trainer.lessons = self._lessons[seed]
+        model = job.run(Observer()).model if variant == OURS else job.run()
+        if "lessons" in vars(job.trainer):
+            self._lessons[seed] = job.trainer.lessons
+        outcome = {"macs": count_macs(model, self.example), **held_out_scores(model, self.loaders)}
+        shown = f"{outcome['macs']} MACs, validation accuracy {outcome['validation_accuracy']:.4f}"
+        print(*variant, f"{macs=} {distil=} {lr=} {seed=}:", shown, file=sys.stderr, flush=True)
+        return outcome
+
+    def merit(self, variant, macs, distil, lr, seed):
+        outcome = self.trial(variant, macs, distil, lr, seed)
+        return outcome["macs"] <= macs, outcome["validation_accuracy"], -outcome["validation_loss"]
+
+
+def run(device, name="lenet5", seeds=(0, 1, 2), weights=None):
+    contest, first, distilling = (
+        Contest(CASES[name], device, weights),
+        seeds[0],
+        CompressSettings().distil,
+    )
+    dense = count_macs(contest.dense(first), contest.example)
+    budgets = [round(share * dense) for share in contest.case.budgets]
+    best = {
+        macs: max(VARIANTS, key=lambda v, m=macs: contest.merit(v, m, distilling, RATES[0], first))
+        for macs in budgets
+    }
+    middle = budgets[len(budgets) // 2]
+    their_rate, our_rate = (
+        max(RATES, key=lambda lr, v=side: contest.merit(v, middle, distilling, lr, first))
+        for side in (best[middle], OURS)
+    )
+    for distil in (distilling, 0):
+        for macs in budgets:
+            theirs = [contest.trial(best[macs], macs, distil, their_rate, seed) for seed in seeds]
+            ours = [
+                contest.trial(OURS, min(macs, peer["macs"]), distil, our_rate, seed)
+                for peer, seed in zip(theirs, seeds, strict=True)
+            ]
+            row = {"budget": macs, "distil": distil, "peer": " ".join(best[macs])}
+            row |= _figures("peer", theirs, their_rate) | _figures("our", ours, our_rate)
+            yield row | {"ok": row["our error %"] < row["peer error %"]}
+
+
+def _figures(side, outcomes, rate):
+    errors = [100 * (1 - outcome["test_accuracy"]) for outcome in outcomes]
+    return {
+        f"{side} lr": rate,
+        f"{side} MACs": round(statistics.mean(outcome["macs"] for outcome in outcomes)),
+        f"{side} error %": statistics.mean(errors),
+        f"{side} seeds": " ".join(f"{error:.2f}" for error in errors),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--weights", help="dense weights, with {seed} in the path; else trained")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--json", action="store_true")
+    given = parser.parse_args()
+    rows = run(given.device, given.case, given.seeds, given.weights)
+    return 0 if report(f"compress {given.case}", rows, given.json) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
