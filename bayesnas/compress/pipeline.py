@@ -96,12 +96,16 @@ class Compression:
         trainer.save()
         trainer.hardware.share(self.subject.buffers())
         observer.figure(trainer.step, "widths", self._draw)
+        sizes = self.cycle.snapshots.models()
+        for model in self.network.model, self.dense.model, *sizes.values():
+            for weight in model.parameters():  # savers expect plain strides, not channels last
+                weight.data = weight.data.contiguous()
         return CompressResult(
             **vars(self._sized(self.network.model.eval())),
             dense=self.dense,
             zeros=self._zeros(),
             left_whole=self.network.left_whole,
-            sizes=self.cycle.snapshots.models(),
+            sizes=sizes,
         )
 
     def _use_gates(self, noise: float, *, moving: bool = False) -> None:

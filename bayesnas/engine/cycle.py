@@ -15,6 +15,7 @@ from bayesnas.bayes.updates import entropy
 from bayesnas.curvature import Gate, gate_curvature
 from bayesnas.engine.observer import CycleReport, State
 from bayesnas.engine.trainer import Trainer
+from bayesnas.errors import UserError
 from bayesnas.settings import Pruning
 
 Sample = list[tuple[Tensor, Tensor]]  # the batches that one cycle measures on
@@ -163,7 +164,7 @@ class Cycle:
         trainer, hardware, settings = self.trainer, self.trainer.hardware, self.settings
         trainer.seed(2, cycle)
         batches, samples = [], 0
-        for batch in trainer.batches:
+        for batch in trainer.another_pass():
             batches.append(hardware.load(batch))
             samples += len(batch[0]) * hardware.ranks
             if samples >= settings.curvature_samples:
@@ -179,4 +180,9 @@ class Cycle:
         hardware.share(trainer.model.buffers())
         curvature = self.curvature(batches)
         hardware.average([curvature])
+        if not curvature.isfinite().all():
+            raise UserError(
+                f"The curvature is not finite in cycle {cycle}: "
+                "check the data for NaNs, or lower lr."
+            )
         return curvature.cpu()

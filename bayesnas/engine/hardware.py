@@ -1,11 +1,14 @@
 """Devices, precision and ranks. Nothing else knows Fabric."""
 
+import atexit
 import os
+import subprocess
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from lightning_fabric import Fabric
+from lightning_fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from torch import Tensor, nn
 
 from bayesnas.errors import UserError
@@ -29,13 +32,18 @@ class Hardware:
             and cuda
             and torch.cuda.is_bf16_supported(including_emulation=False)
         )
+        # Left to itself, Fabric takes any SLURM or MPI allocation for ranks that it must wait for.
+        launched = TorchElasticEnvironment.detect()
         self._fabric = Fabric(
+            plugins=[TorchElasticEnvironment() if launched else LightningEnvironment()],
             accelerator="cuda" if cuda else "cpu",
             devices=devices,
             num_nodes=max(1, int(os.environ.get("WORLD_SIZE", devices)) // devices),
             precision="bf16-mixed" if mixed else "32-true",
         )
         self._fabric.launch()
+        for process in getattr(self._fabric.strategy.launcher, "procs", ()):
+            atexit.register(_end, process)
         self.device = self._fabric.device
         self.rank, self.ranks = self._fabric.global_rank, self._fabric.world_size
 
@@ -83,3 +91,11 @@ class Hardware:
                 dense = tensor.detach().to(self.device).contiguous()
                 torch.distributed.broadcast(dense, 0)
                 tensor.detach().copy_(dense)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """If the first rank fails, the others may wait for it for good."""
+    try:
+        process.wait(timeout=3)
+    except subprocess.TimeoutExpired:
+        process.kill()

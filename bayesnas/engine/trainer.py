@@ -127,6 +127,13 @@ class Trainer:
         self.observer.scalars(self.step, {f"validation/{k}": score for k, score in scores.items()})
         return "".join(f", validation {name} {score:.4f}" for name, score in scores.items())
 
+    def another_pass(self) -> Iterator[Sequence[Tensor]]:
+        """The batches from their start. Training then goes on where it was."""
+        stream = iter(self.batches)
+        if stream is self._stream:  # a loader with persistent workers has only one iterator
+            self._stream = None
+        return stream
+
     def seed(self, *key: int) -> None:
         """Seed PyTorch from the run's seed and `key`."""
         self.hardware.seed(int(SeedSequence([self.settings.seed, *key]).generate_state(1)[0]))

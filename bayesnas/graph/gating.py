@@ -18,6 +18,7 @@ from bayesnas.graph.capture import evaluating
 from bayesnas.graph.coupling import FIXED, Coupling
 from bayesnas.graph.network import Network, Program
 from bayesnas.graph.nodes import Observer, arguments, call_before
+from bayesnas.graph.pools import guard_padded_pools
 from bayesnas.graph.rewrite import Rewritten
 from bayesnas.graph.samples import sample_layout, spread
 from bayesnas.graph.ties import Ids
@@ -43,6 +44,8 @@ class Gated(nn.Module):
         self.network, self.gates, self.training = network, gates, network.training
         self.unit_count = coupling.count
         sites = _insert_gates(coupling, exists, rewritten)
+        if device.type == "cuda":
+            guard_padded_pools(rewritten.graph)
         self.program = Program(rewritten.graph)
         self.site_sizes = [len(units) for units in sites]
         units = np.concatenate([np.empty(0, dtype=np.int64), *sites])

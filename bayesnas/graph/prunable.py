@@ -17,6 +17,7 @@ from bayesnas.graph.gating import FixedGates, Gated
 from bayesnas.graph.latency import operator_picoseconds
 from bayesnas.graph.network import Network
 from bayesnas.graph.nodes import is_state
+from bayesnas.graph.pools import guard_padded_pools
 from bayesnas.graph.redundancy import Novelty
 from bayesnas.graph.rewrite import Rewritten, offset_name, rewrite, scale_name
 from bayesnas.graph.trace import trace
@@ -210,6 +211,8 @@ class Prunable:
     def _build(self, exists: Mask, state: Mapping[str, Tensor]) -> Network:
         rewritten = rewrite(self._coupling, exists, state)
         device = next(iter(state.values()), self._example).device
+        if device.type == "cuda":
+            guard_padded_pools(rewritten.graph)
         indices = {name: index.to(device) for name, index in rewritten.indices.items()}
         return Network(rewritten.graph, state, {**self._subgraphs, **indices})
 

@@ -10,7 +10,15 @@ from torch.fx import Node
 
 from bayesnas.graph.coupling import Coupling
 from bayesnas.graph.inplace import overwrite_with_relu
-from bayesnas.graph.nodes import arguments, call_before, copy_graph, read_before, replace
+from bayesnas.graph.nodes import (
+    arguments,
+    call_before,
+    copy_graph,
+    op_name,
+    read_before,
+    replace,
+    shape,
+)
 from bayesnas.graph.units import Mask
 
 aten = torch.ops.aten
@@ -53,6 +61,10 @@ def rewrite(coupling: Coupling, exists: Mask, state: Container[str]) -> Rewritte
             selection = (copy.args[0], 1, read_before(copy, name))
             copy.update_arg(0, call_before(copy, aten.index_select.default, *selection))
 
+    for layer in coupling.flow.layers:
+        if layer.node in left and op_name(layer.node) == "conv2d":
+            _subsample_first(left[layer.node], shape(layer.weight)[2:])
+
     for node, copy in left.items():
         # The last one inserted runs first: a scale also multiplies the offset.
         for name, operator in (scale_name(node), aten.mul), (offset_name(node), aten.add):
@@ -68,6 +80,16 @@ def rewrite(coupling: Coupling, exists: Mask, state: Container[str]) -> Rewritte
             graph.erase_node(copy)
     overwrite_with_relu(graph)
     return Rewritten(graph, left, indices)
+
+
+def _subsample_first(conv: Node, kernel: tuple[int, ...]) -> None:
+    """oneDNN corrupts memory in the gradient of a narrow, strided, channels-last 1x1 conv."""
+    x, _, _, stride, padding, *_ = arguments(conv)
+    if max(kernel) == 1 and max(stride) > 1 and not any(padding):
+        for axis, step in (2, stride[0]), (3, stride[-1]):
+            x = call_before(conv, aten.slice.Tensor, x, axis, None, None, step)
+        conv.update_arg(0, x)
+        conv.update_arg(3, [1, 1])
 
 
 def _follow_with(node: Node, operator: torch._ops.OpOverload, buffer: str) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -68,7 +69,7 @@ def _mishap(error: Exception) -> str | None:
     text = str(error).lower()
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
         return "Out of memory: lower batch_size, or the size of the network or the images."
-    if "connection closed by peer" in text or "connection reset by peer" in text:
+    if re.search("connection (closed|reset) by peer|remote process exited", text):
         return "Another process of this run has ended. The same command resumes the run."
     if isinstance(error, OSError) and error.strerror:
         place = f"{error.filename}: " if error.filename else ""

@@ -22,6 +22,17 @@ TINY_SEARCH = [
     "curvature_samples=64",
     "budget.params=0.5",
 ]
+TINY_COMPRESS = [
+    "model=tests.compress.own:network",
+    "dataset=digits",
+    "dataset.limit=256",
+    "batch_size=64",
+    "dense.epochs=1",
+    "epochs=2",
+    "cycles=3",
+    "curvature_samples=64",
+    "budget.macs=0.4",
+]
 
 
 def command(name, *arguments):

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.commands.cli import TINY_SEARCH, command, python
+from bayesnas.engine.hardware import Hardware
+from bayesnas.settings import Training
+from tests.commands.cli import TINY_COMPRESS, TINY_SEARCH, command, python
 
 TORCHRUN = (
     "-m",
@@ -15,7 +17,9 @@ TORCHRUN = (
 )
 
 
-@pytest.mark.parametrize(("name", "arguments"), [("search", TINY_SEARCH)])
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("search", TINY_SEARCH), ("compress", TINY_COMPRESS)]
+)
 def test_two_ranks_measure_as_one_and_end_with_one_network(name, arguments, tmp_path):
     options = *arguments, "curvature=exact", "device=cpu", f"out={tmp_path / 'run'}"
     job = python(*TORCHRUN, "-m", "tests.commands.ranks", tmp_path, name, *options)
@@ -43,3 +47,9 @@ def test_a_sweep_gives_each_job_a_folder(tmp_path, monkeypatch):
     assert command("search", "--multirun", *TINY_SEARCH, "cycles=1", "budget.params=0.4,0.7") == 0
     sizes = [json.loads(file.read_text())["params"] for file in tmp_path.glob("runs/*/result.json")]
     assert max(sizes) / min(sizes) == pytest.approx(0.7 / 0.4, rel=0.05)
+
+
+def test_a_slurm_allocation_does_not_become_ranks(monkeypatch):
+    for name, value in {"NTASKS": "4", "JOB_NAME": "job", "PROCID": "0", "LOCALID": "0"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert Hardware(Training(device="cpu")).ranks == 1

@@ -14,18 +14,20 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
+from bayesnas.engine.cycle import Cycle
 from bayesnas.engine.trainer import Trainer
 from bayesnas.runs import monitor
 from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.monitor import CHECKPOINT, Monitor
-from tests.commands.cli import TINY_SEARCH, command, refusal
+from tests.commands.cli import TINY_COMPRESS, TINY_SEARCH, command, refusal
 
 STEPS = 12
 
 
 def arguments_for(name, searched):
     sizes = ["dataset.limit=96", "batch_size=16", "epochs=2"]
-    return [*{"search": TINY_SEARCH, "train": [f"arch={searched}"]}[name], *sizes]
+    own = {"search": TINY_SEARCH, "train": [f"arch={searched}"], "compress": TINY_COMPRESS}
+    return [*own[name], *sizes]
 
 
 def outcome(run):
@@ -46,7 +48,7 @@ def die_soon_after(step, delay, name, arguments):
     command(name, *arguments)
 
 
-@pytest.mark.parametrize("name", ["search", "train"])
+@pytest.mark.parametrize("name", ["search", "train", "compress"])
 def test_a_run_killed_ten_times_ends_as_an_unbroken_one(name, searched, tmp_path):
     arguments, whole, broken = (
         arguments_for(name, searched),
@@ -111,6 +113,7 @@ def poison(trainer, inputs, targets):
     return outputs.sum() * torch.nan, outputs
 
 
+NAN = torch.full((3, 40), torch.nan)
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
@@ -124,6 +127,7 @@ FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         ),
         (mock.patch.object(Trainer, "objective", exhaust_memory), "Out of memory"),
         (mock.patch.object(Trainer, "objective", poison), "not finite"),
+        (mock.patch.object(Cycle, "curvature", return_value=NAN), "curvature is not finite"),
     ],
 )
 def test_a_mishap_is_named_and_leaves_the_checkpoint(mishap, message, stopped, capsys):

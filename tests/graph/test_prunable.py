@@ -179,3 +179,13 @@ def test_the_file_is_smaller_and_loads_with_pytorch_alone(inputs, tmp_path):
     assert (tmp_path / "model.pt2").stat().st_size < (tmp_path / "dense.pt2").stat().st_size / 4
     torch.save((inputs, network.model.eval()(inputs).detach()), tmp_path / "case.pt")
     subprocess.run([sys.executable, "-I", "-c", LOAD], cwd=tmp_path, check=True)
+
+
+def test_a_strided_pointwise_convolution_never_reaches_onednn_with_its_stride():
+    model, inputs = nn.Conv2d(8, 5, 1, stride=(2, 3)), torch.randn(2, 8, 9, 10)
+    network = Prunable(model, inputs)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        outputs = network.model(inputs)
+    (call,) = (event for event in profile.events() if event.name == "aten::conv2d")
+    assert call.input_shapes[0] == [2, 8, 5, 4]
+    torch.testing.assert_close(outputs, model(inputs))

@@ -133,6 +133,31 @@ def test_regression_and_multi_label_targets_are_learned(loss, digits):
     assert (guesses - targets).square().mean() < targets.var() / 2
 
 
+class OneIterator:
+    """Behaves as a `DataLoader` with persistent workers does."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        self.left = iter(self.batches)
+        return self
+
+    def __next__(self):
+        return next(self.left)
+
+
+def test_measuring_does_not_disturb_a_loader_with_one_iterator(digits):
+    batches = list(Loader(digits, digits.train, 16))[:4]
+    supernet = DartsSupernet((1, 8, 8), 10, cells=3, channels=4, nodes=1)
+    options = {"epochs": 1, "cycles": 2, "warmup": 0, "network": NETWORK}
+    runs = (search(supernet, loader, **options) for loader in (batches, OneIterator(batches)))
+    torch.testing.assert_close(*(run.supernet.state_dict() for run in runs), rtol=0, atol=0)
+
+
 def test_a_last_batch_of_one_sample_trains():
     loader = DataLoader(TensorDataset(torch.randn(5, 1, 8, 8), torch.arange(5)), 4)
     model = train(darts_v2(Layout((1, 8, 8), 5, cells=3, channels=4)), loader, epochs=1).model

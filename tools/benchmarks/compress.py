@@ -2,8 +2,8 @@
 
     python -m tools.benchmarks.compress lenet5 --weights 'runs/lenet5-{seed}/dense.safetensors'
 
-On the first seed's validation data, with distillation, the peer gets its best score and ranking for
-each budget, and each side its best learning rate. We get no more MACs than the peer ended with.
+On the first seed's validation data, at the middle budget and with distillation, the peer gets its
+best score and ranking, and each side its best learning rate. We get no more MACs than the peer has.
 """
 
 import argparse
@@ -95,23 +95,20 @@ def run(device, name="lenet5", seeds=(0, 1, 2), weights=None):
     )
     dense = count_macs(contest.dense(first), contest.example)
     budgets = [round(share * dense) for share in contest.case.budgets]
-    best = {
-        macs: max(VARIANTS, key=lambda v, m=macs: contest.merit(v, m, distilling, RATES[0], first))
-        for macs in budgets
-    }
     middle = budgets[len(budgets) // 2]
+    best = max(VARIANTS, key=lambda v: contest.merit(v, middle, distilling, RATES[0], first))
     their_rate, our_rate = (
         max(RATES, key=lambda lr, v=side: contest.merit(v, middle, distilling, lr, first))
-        for side in (best[middle], OURS)
+        for side in (best, OURS)
     )
     for distil in (distilling, 0):
         for macs in budgets:
-            theirs = [contest.trial(best[macs], macs, distil, their_rate, seed) for seed in seeds]
+            theirs = [contest.trial(best, macs, distil, their_rate, seed) for seed in seeds]
             ours = [
                 contest.trial(OURS, min(macs, peer["macs"]), distil, our_rate, seed)
                 for peer, seed in zip(theirs, seeds, strict=True)
             ]
-            row = {"budget": macs, "distil": distil, "peer": " ".join(best[macs])}
+            row = {"budget": macs, "distil": distil, "peer": " ".join(best)}
             row |= _figures("peer", theirs, their_rate) | _figures("our", ours, our_rate)
             yield row | {"ok": row["our error %"] < row["peer error %"]}
 
