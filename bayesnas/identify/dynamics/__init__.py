@@ -1,0 +1,1 @@
+"""Dynamical systems from a record of their inputs and outputs."""
