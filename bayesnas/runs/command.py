@@ -19,14 +19,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bayesnas.errors import Stopped, UserError
-from bayesnas.settings import Command, config_key
+from bayesnas.settings import Checked, config_key
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has the folder inside the package, a checkout beside it.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
-def main(name: str, schema: type[Command]) -> None:
+def main(name: str, schema: type[Checked]) -> None:
     """Call `bayesnas.NAME.command.run` with the settings. Bad input ends in one line."""
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(_help(name, schema))
@@ -77,11 +77,11 @@ def _mishap(error: Exception) -> str | None:
     return None
 
 
-def as_config(settings: Command) -> dict[str, Any]:
+def as_config(settings: Checked) -> dict[str, Any]:
     return {config_key(name): value for name, value in asdict(settings).items()}
 
 
-def _typed(schema: type[Command], config: DictConfig) -> Command:
+def _typed(schema: type[Checked], config: DictConfig) -> Checked:
     names = {config_key(item.name): item.name for item in fields(schema)}
     values: Any = OmegaConf.to_container(config, resolve=True)
     renamed = {names.get(key, key): value for key, value in values.items()}
@@ -106,7 +106,7 @@ def _keys(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any
             yield key, value, item
 
 
-def _check_keys(name: str, schema: type[Command], arguments: list[str]) -> None:
+def _check_keys(name: str, schema: type[Checked], arguments: list[str]) -> None:
     """Hydra would suggest adding an unknown key with a plus, which is never what is wanted."""
     choices = _choices(name)
     known = [*choices, *(key for key, _, _ in _keys(schema()))]
@@ -122,7 +122,7 @@ def _check_keys(name: str, schema: type[Command], arguments: list[str]) -> None:
             raise UserError(f"{key}={value} is unknown: use one of {', '.join(choices[key])}.")
 
 
-def _with_text_quoted(schema: type[Command], arguments: list[str]) -> list[str]:
+def _with_text_quoted(schema: type[Checked], arguments: list[str]) -> list[str]:
     """Unquoted, Hydra refuses a path with accents or brackets, and reads `1.10` as `1.1`."""
     texts = {key for key, _, item in _keys(schema()) if item.type in (str | None, Any)}
     sweeps = bool({"-m", "--multirun"} & set(arguments))
@@ -137,7 +137,7 @@ def _with_text_quoted(schema: type[Command], arguments: list[str]) -> list[str]:
     return [quoted(argument) for argument in arguments]
 
 
-def _help(name: str, schema: type[Command]) -> str:
+def _help(name: str, schema: type[Checked]) -> str:
     rows = [(key, " | ".join(options)) for key, options in _choices(name).items()]
     for key, value, item in _keys(schema()):
         options = item.metadata["choices"]

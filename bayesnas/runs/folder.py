@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from bayesnas.errors import UserError
 from bayesnas.runs.command import as_config
-from bayesnas.settings import Command
+from bayesnas.settings import Checked
 
 RESULT_FORMAT = 1
 # A run may resume with other values for these.
@@ -29,14 +29,15 @@ _INCIDENTAL = {
 
 
 class RunFolder:
-    def __init__(self, name: str, settings: Command, inputs: str = "") -> None:
+    def __init__(self, name: str, settings: Checked, inputs: str = "") -> None:
         """`inputs` is the content of any file that the run depends on."""
-        self.config = {"command": name, **as_config(settings)}
+        self.config: dict[str, Any] = {"command": name, **as_config(settings)}
         if inputs:
             self.config["inputs_sha256"] = hashlib.sha256(inputs.encode()).hexdigest()
         digest = hashlib.sha256(json.dumps(_identity(self.config)).encode()).hexdigest()
-        default = Path("runs", f"{name}-{settings.dataset.name}-{digest[:8]}")
-        self.path = Path(settings.out or default).expanduser()
+        data = self.config["dataset"]["name"] or "table"
+        default = Path("runs", f"{name}-{data}-{digest[:8]}")
+        self.path = Path(self.config["out"] or default).expanduser()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

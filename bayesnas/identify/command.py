@@ -1,0 +1,12 @@
+"""Hands the command to its task."""
+
+from importlib import import_module
+
+from bayesnas.errors import UserError
+from bayesnas.identify.settings import IdentifyCommand
+
+
+def run(settings: IdentifyCommand) -> None:
+    if settings.dataset.path is not None and not settings.outputs:
+        raise UserError("Name the columns to model, as in 'inputs=[x,y]' 'outputs=[dx,dy]'.")
+    import_module(f"bayesnas.identify.{settings.task}.command").run(settings)

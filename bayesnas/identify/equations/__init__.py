@@ -1,0 +1,1 @@
+"""Governing equations from samples of their two sides."""
