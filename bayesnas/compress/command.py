@@ -22,6 +22,7 @@ from bayesnas.graph.latency import milliseconds
 from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.export import export_model
 from bayesnas.runs.folder import RunFolder
+from bayesnas.uncertainty.calibration import calibrate
 
 
 def run(settings: CompressCommand) -> None:
@@ -71,7 +72,11 @@ def run(settings: CompressCommand) -> None:
             **notes,
         }
 
-    execute(folder, hardware, work, store, partial(summarise, folder, settings))
+    def calibration(found: CompressResult) -> Result:
+        epochs = settings.epochs + (staged.dense.epochs or 0)
+        return calibrate(found.model, loaders, folder, found.macs, epochs, settings.calibration)
+
+    execute(folder, hardware, work, store, partial(summarise, folder, settings), calibration)
 
 
 def _figures(network: Sized, loaders: Loaders, latency: float) -> Result:

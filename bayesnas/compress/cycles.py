@@ -123,8 +123,8 @@ class WeightCycle(CuttingCycle):
         if not self._groupings:
             raise UserError("The model has no layer of the type that the prior is set for.")
         self._weights = [weights[name] for name in self._groupings]
-        shapes, groupings = [w.shape for w in self._weights], list(self._groupings.values())
-        prior = WeightPrior(shapes, groupings, chosen.threshold or ZERO_ENTROPY)
+        shapes, by_weight = [w.shape for w in self._weights], list(self._groupings.values())
+        prior = WeightPrior(shapes, by_weight, chosen.threshold or ZERO_ENTROPY)
         super().__init__(trainer, subject, prior, [], settings)
         names = (name.removesuffix(".weight") for name in self._groupings)
         self.layers = dict(zip(names, prior.groups_of_weights(), strict=True))

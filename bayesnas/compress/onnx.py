@@ -32,7 +32,7 @@ def to_onnx(exported: bytes, inputs: Tensor) -> bytes:
     content = converted.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     (actual,) = session.run(None, {"inputs": inputs.contiguous().numpy()})
-    error = difference(torch.from_numpy(actual), program.module()(inputs))
-    if not error <= TOLERANCE:
-        raise UserError(f"onnxruntime's outputs differ from PyTorch's by {error:.2g}.")
+    gap = difference(torch.from_numpy(actual), program.module()(inputs))
+    if not gap <= TOLERANCE:
+        raise UserError(f"onnxruntime's outputs differ from PyTorch's by {gap:.2g}.")
     return content

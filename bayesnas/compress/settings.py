@@ -6,6 +6,7 @@ from typing import Any
 from bayesnas import settings
 from bayesnas.errors import UserError
 from bayesnas.settings import Checked, Command, Pruning, setting, with_default
+from bayesnas.uncertainty.settings import Calibrated
 
 DEFAULT_MACS = 0.5
 
@@ -92,7 +93,7 @@ class Model(Checked):
 
 
 @dataclass
-class CompressCommand(CompressSettings, Command):
+class CompressCommand(Calibrated, CompressSettings, Command):
     """Make a model smaller, by default to half its MACs. model= takes package.module:name too."""
 
     batch_size: int = with_default(Command, "batch_size", 128)

@@ -7,6 +7,7 @@ from bayesnas.compress.settings import CompressCommand
 from bayesnas.runs.execute import Result
 from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.summary import Summary
+from bayesnas.uncertainty.summary import with_calibration
 
 SCORES = {
     "validation_accuracy": ("validation accuracy", ".2%"),
@@ -44,7 +45,7 @@ def summarise(folder: RunFolder, settings: CompressCommand, result: Result) -> S
         "Or use it anywhere that has PyTorch:\n"
         f"  model = torch.export.load({str(folder.path / 'model.pt2')!r}).module()"
     )
-    return Summary(facts, usage, tables)
+    return with_calibration(Summary(facts, usage, tables), result)
 
 
 def _comparison(result: Result, batch: int) -> list[list[str]]:

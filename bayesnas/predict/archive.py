@@ -32,13 +32,17 @@ DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, Typ
 
 @dataclass(frozen=True)
 class Exported:
-    """`model` takes `values` as a `Dataset` has them, in batches of `shape`, and gives logits."""
+    """`model` takes `values` as a `Dataset` has them, in batches of `shape`, and gives logits.
+
+    `parameters` has the name in `model` of each of the exported network's parameters.
+    """
 
     model: Program
     classes: list[str]
     shape: tuple[int, ...]
     values: str
     data_fingerprint: str
+    parameters: dict[str, str]
 
 
 def load_model(path: str | Path) -> Exported:
@@ -87,12 +91,15 @@ def _read(members: _Members) -> Exported:
     if about["values"] not in PREPARATION:
         raise ValueError(f"it takes values of the unknown kind {about['values']}")
     stored = {name: tensor for kind in TENSOR_FOLDERS for name, tensor in _tensors(members, kind)}
-    module, tensors, inputs = program["graph_module"], {}, []
+    module, inputs, parameters = program["graph_module"], [], {}
+    tensors: dict[str, Tensor] = {}
     for spec in module["signature"]["input_specs"]:
         ((kind, content),) = spec.items()
         if kind == "user_input":
             inputs.append(content["arg"]["as_tensor"]["name"])
         else:
+            if kind == "parameter":
+                parameters[content["parameter_name"]] = str(len(tensors))
             tensors[content["arg"]["name"]] = stored[content[NAME_KEYS[kind]]]
     (input_name,) = inputs
     return Exported(
@@ -101,6 +108,7 @@ def _read(members: _Members) -> Exported:
         tuple(int(side) for side in about["input_shape"]),
         about["values"],
         about["data_fingerprint"],
+        parameters,
     )
 
 

@@ -15,6 +15,7 @@ class PredictCommand(Command):
     run: str | None = setting(None, "the folder of a train or compress run, or its model.pt2")
     files: Any = setting(None, "images, folders of them, .npz or ECG .mat files: one or a [list]")
     split: str = setting("test", "what to score", choices=("train", "validation", "test"))
+    posterior: bool = setting(False, "average the probabilities over the run's posterior")
     device: str = with_default(Training, "device", "auto")
 
     def __post_init__(self) -> None:

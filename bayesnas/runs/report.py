@@ -24,15 +24,12 @@ ROWS_A_PANEL = 56
 MOST_PANELS = 8
 
 
-def render_report(folder: RunFolder, summary: Summary) -> bytes:
-    # TensorBoard warns of the events that it drops after a resumed run's checkpoint.
-    logging.getLogger("tensorboard").setLevel(logging.ERROR)
-    keep = {"scalars": 0, "images": 1}  # all, and the last
-    events = EventAccumulator(str(folder.path / "tensorboard"), size_guidance=keep).Reload()
-    tags = events.Tags()
-    curves = {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in tags["scalars"]}
-    pictures = {tag: events.Images(tag)[-1].encoded_image_string for tag in tags["images"]}
-    pictures |= {title: _png(figure) for title, figure in _charts(curves)}
+def render_report(
+    folder: RunFolder, summary: Summary, history: dict[str, bytes] | None = None
+) -> bytes:
+    """`history` is `draw_history(folder)`, if that is at hand."""
+    pictures = {title: _png(draw()) for title, draw in summary.figures.items()}
+    pictures |= draw_history(folder) if history is None else history
     template = (Path(__file__).parent / "report.html.jinja").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True).render(
         command=folder.config["command"],
@@ -41,6 +38,18 @@ def render_report(folder: RunFolder, summary: Summary) -> bytes:
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
     )
     return page.encode(errors="replace")
+
+
+def draw_history(folder: RunFolder) -> dict[str, bytes]:
+    """The run's events as PNG pictures, by title."""
+    # TensorBoard warns of the events that it drops after a resumed run's checkpoint.
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)
+    keep = {"scalars": 0, "images": 1}  # all, and the last
+    events = EventAccumulator(str(folder.path / "tensorboard"), size_guidance=keep).Reload()
+    tags = events.Tags()
+    curves = {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in tags["scalars"]}
+    pictures = {tag: events.Images(tag)[-1].encoded_image_string for tag in tags["images"]}
+    return pictures | {title: _png(figure) for title, figure in _charts(curves)}
 
 
 def _charts(curves: Curves) -> Iterator[tuple[str, Figure]]:

@@ -1,16 +1,21 @@
 """What a finished run says of itself, in the terminal and in its report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
 class Summary:
-    """`facts` are names with values. Each of `tables` has a title, and its header as first row."""
+    """`facts` are names with values. Each of `tables` has a title, and its header as first row.
+
+    `figures` draw matplotlib figures, which only the report shows.
+    """
 
     facts: dict[str, str]
     next_step: str
     tables: dict[str, Sequence[Sequence[str]]] = field(default_factory=dict)
+    figures: dict[str, Callable[[], Any]] = field(default_factory=dict)
 
     def __str__(self) -> str:
         blocks = [f"{title}\n{_aligned(rows)}" for title, rows in self.tables.items()]

@@ -20,6 +20,8 @@ from bayesnas.runs.origin import inherit_data
 from bayesnas.runs.summary import Summary
 from bayesnas.train.pipeline import CellTrainer
 from bayesnas.train.settings import TrainCommand
+from bayesnas.uncertainty.calibration import calibrate
+from bayesnas.uncertainty.summary import with_calibration
 
 
 def run(settings: TrainCommand) -> None:
@@ -51,7 +53,10 @@ def run(settings: TrainCommand) -> None:
         folder.write("model.pt2", export_model(trainer.model, dataset))
         return result
 
-    execute(folder, hardware, work, store, partial(_summarise, folder, dataset))
+    def calibration(result: Result) -> Result:
+        return calibrate(trainer.model, loaders, folder, result["macs"], settings.epochs)
+
+    execute(folder, hardware, work, store, partial(_summarise, folder, dataset), calibration)
 
 
 def _summarise(folder: RunFolder, dataset: Dataset, result: Result) -> Summary:
@@ -70,4 +75,4 @@ def _summarise(folder: RunFolder, dataset: Dataset, result: Result) -> Summary:
         f"  model = torch.export.load({str(folder.path / 'model.pt2')!r}).module()\n"
         f"  logits = model(images)  # floats {scale}, [batch, {shape}]"
     )
-    return Summary(rows, usage)
+    return with_calibration(Summary(rows, usage), result)
