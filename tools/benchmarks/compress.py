@@ -9,20 +9,22 @@ best score and ranking, and each side its best learning rate. We get no more MAC
 import argparse
 import statistics
 import sys
+import time
 from dataclasses import dataclass
 from functools import cache
 
 from bayesnas.compress.pipeline import Compression
 from bayesnas.compress.settings import Budget, CompressSettings
+from bayesnas.data.dataset import Augmentation
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.data.scores import held_out_scores
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.engine.trainer import Trainer
-from bayesnas.graph.cost import count_macs
+from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.models.lenet import lenet5
-from bayesnas.models.resnet import resnet18
+from bayesnas.models.resnet import BasicBlock, resnet18, resnet20
 from bayesnas.models.weights import load_weights, read_weights
 from bayesnas.settings import Data, Training
 from tools.benchmarks.compress_peer import VARIANTS, Peer
@@ -35,15 +37,24 @@ OURS = ("BayesNAS",)
 @dataclass
 class Case:
     build: object
-    dataset: str
+    data: Data
     dense_epochs: int
     epochs: int
     budgets: tuple[float, ...]
 
 
+def projected_resnet20():
+    """Torch-Pruning cannot cut a shortcut that is padded with zeros."""
+    model = resnet20()
+    model.layer2[0], model.layer3[0] = (BasicBlock(n, 2 * n, 2, project=True) for n in (16, 32))
+    return model
+
+
+SMALL_CIFAR = Data("cifar10", limit=20_000, size=16, augment=False)
 CASES = {
-    "lenet5": Case(lenet5, "mnist", 8, 2, (0.1, 0.05, 0.025)),
-    "resnet18": Case(resnet18, "cifar10", 60, 20, (0.1, 0.05, 0.025)),
+    "lenet5": Case(lenet5, Data("mnist"), 8, 2, (0.1, 0.05, 0.025)),
+    "resnet20": Case(projected_resnet20, SMALL_CIFAR, 8, 2, (0.2, 0.1, 0.05)),
+    "resnet18": Case(resnet18, Data("cifar10"), 60, 20, (0.1, 0.05, 0.025)),
 }
 
 
@@ -51,7 +62,7 @@ class Contest:
     def __init__(self, case, device, weights):
         self.case, self.weights = case, weights
         self.hardware = Hardware(Training(device=device))
-        self.loaders = make_loaders(load_dataset(Data(case.dataset)), 128, self.hardware)
+        self.loaders = make_loaders(load_dataset(case.data), 128, self.hardware)
         self.example = next(iter(self.loaders.train))[0]
         self.dense, self.trial, self._lessons = cache(self._dense), cache(self._trial), {}
 
@@ -71,16 +82,22 @@ class Contest:
             self.case.epochs, lr, seed=seed, budget=Budget(macs=macs), distil=distil, multiple=1
         )
         arguments = self.dense(seed), self.loaders.train, settings, self.hardware
+        if seed not in self._lessons and self.loaders.train.augmentation == Augmentation():
+            self._lessons[seed] = Compression(*arguments).trainer.lessons  # shared, so not timed
+        began = time.process_time()
         job = Compression(*arguments) if variant == OURS else Peer(*arguments, variant)
         if seed in self._lessons:
             job.trainer.lessons = self._lessons[seed]
         model = job.run(Observer()).model if variant == OURS else job.run()
-        if "lessons" in vars(job.trainer):
-            self._lessons[seed] = job.trainer.lessons
-        outcome = {"macs": count_macs(model, self.example), **held_out_scores(model, self.loaders)}
+        outcome = {"seconds": time.process_time() - began, **self.figures(model)}
         shown = f"{outcome['macs']} MACs, validation accuracy {outcome['validation_accuracy']:.4f}"
+        shown += f", {outcome['seconds']:.1f} CPU seconds"
         print(*variant, f"{macs=} {distil=} {lr=} {seed=}:", shown, file=sys.stderr, flush=True)
         return outcome
+
+    def figures(self, model):
+        sizes = {"macs": count_macs(model, self.example), "params": count_params(model)}
+        return sizes | held_out_scores(model, self.loaders)
 
     def merit(self, variant, macs, distil, lr, seed):
         outcome = self.trial(variant, macs, distil, lr, seed)
@@ -101,6 +118,7 @@ def run(device, name="lenet5", seeds=(0, 1, 2), weights=None):
         max(RATES, key=lambda lr, v=side: contest.merit(v, middle, distilling, lr, first))
         for side in (best, OURS)
     )
+    yield _figures("dense", [contest.figures(contest.dense(seed)) for seed in seeds])
     for distil in (distilling, 0):
         for macs in budgets:
             theirs = [contest.trial(best, macs, distil, their_rate, seed) for seed in seeds]
@@ -109,15 +127,17 @@ def run(device, name="lenet5", seeds=(0, 1, 2), weights=None):
                 for peer, seed in zip(theirs, seeds, strict=True)
             ]
             row = {"budget": macs, "distil": distil, "peer": " ".join(best)}
-            row |= _figures("peer", theirs, their_rate) | _figures("our", ours, our_rate)
+            for side, outcomes, rate in ("peer", theirs, their_rate), ("our", ours, our_rate):
+                seconds = statistics.mean(outcome["seconds"] for outcome in outcomes)
+                row |= {f"{side} lr": rate, **_figures(side, outcomes), f"{side} CPU s": seconds}
             yield row | {"ok": row["our error %"] < row["peer error %"]}
 
 
-def _figures(side, outcomes, rate):
+def _figures(side, outcomes):
     errors = [100 * (1 - outcome["test_accuracy"]) for outcome in outcomes]
     return {
-        f"{side} lr": rate,
         f"{side} MACs": round(statistics.mean(outcome["macs"] for outcome in outcomes)),
+        f"{side} params": round(statistics.mean(outcome["params"] for outcome in outcomes)),
         f"{side} error %": statistics.mean(errors),
         f"{side} seeds": " ".join(f"{error:.2f}" for error in errors),
     }

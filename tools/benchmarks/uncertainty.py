@@ -1,0 +1,176 @@
+"""The quality of predictions with uncertainty.
+
+    python -m tools.benchmarks.uncertainty regression mnist
+    python -m tools.benchmarks.uncertainty compressed --runs 'runs/lenet5-{seed}'
+
+`regression` and `mnist` compare the Laplace posterior with Monte Carlo dropout and mean-field
+variational inference. Each picks among three values of one knob on the first seed's validation
+data, and then tunes its scale on every seed's. `compressed` takes the runs of compress/lenet5.sh.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from bayesnas.bayes.posterior import best_scale
+from bayesnas.data.load import load_dataset
+from bayesnas.data.loader import make_loaders
+from bayesnas.engine.hardware import Hardware
+from bayesnas.settings import Data, Training
+from bayesnas.uncertainty import Classes, laplace
+from bayesnas.uncertainty.held_out import pairs, predict_held_out
+from tools.benchmarks.table import report
+from tools.benchmarks.uncertainty_peers import METHODS
+
+NOISE, COVERAGE, WEIGHT_DECAY = 0.2, (0.92, 0.98), 1e-4
+
+
+@dataclass
+class Task:
+    build: object
+    settings: Training
+    train: object
+    samples: int
+    validation: list
+    test: list
+    shifted: list = field(default_factory=list)
+
+
+def regression_task(seed, device):
+    """The shifted inputs come from a cube twice as wide as that of the others."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def made_up(count, reach=1):
+        x = reach * (2 * torch.rand(count, 3, generator=generator) - 1)
+        y = (3 * x[:, :1]).sin() + x[:, 1:2] * x[:, 2:]
+        return x, y + NOISE * torch.randn(count, 1, generator=generator)
+
+    train = DataLoader(TensorDataset(*made_up(512)), 64, shuffle=True)
+    held_out = [[made_up(*size)] for size in ((512,), (5000,), (5000, 2))]
+    settings = Training(150, 0.05, weight_decay=WEIGHT_DECAY, loss="mse", seed=seed, device=device)
+    return Task(partial(_two_hidden_layers, 3, 1), settings, train, 512, *held_out)
+
+
+def mnist_task(seed, device):
+    settings = Training(10, 0.1, weight_decay=WEIGHT_DECAY, seed=seed, device=device)
+    train, *held_out = make_loaders(load_dataset(Data("mnist")), 500, Hardware(settings))
+    build = partial(_two_hidden_layers, 784, 10)
+    return Task(build, settings, train, len(train.targets), *map(pairs, held_out))
+
+
+def _two_hidden_layers(inputs, outputs):
+    hidden = nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(64, outputs))
+
+
+def trial(task, method, knob):
+    """The validation log-likelihood, and a function that scores the test data."""
+    torch.manual_seed(task.settings.seed)
+    began, loss = time.process_time(), task.settings.loss
+    sampler_at = method(task.build(), task, task.settings, knob)
+
+    def scores(scale, batches, noise=None):
+        found, targets = predict_held_out(sampler_at(scale), batches, loss, noise)
+        return found.scores(targets), found.noise_variance[0] if loss == "mse" else None
+
+    scale = best_scale(lambda scale: scores(scale, task.validation)[0]["log_likelihood"])
+    validation, noise = scores(scale, task.validation)
+    seconds = time.process_time() - began
+
+    def test():
+        figures = {"scale": scale, **scores(scale, task.test, noise)[0]}
+        point_noise = scores(0, task.validation)[1]
+        figures["point log_likelihood"] = scores(0, task.test, point_noise)[0]["log_likelihood"]
+        if task.shifted:
+            figures["shifted coverage"] = scores(scale, task.shifted, noise)[0]["coverage"]
+        return figures | {"CPU seconds": seconds}
+
+    return validation["log_likelihood"], test
+
+
+def contest(make_task, device, seeds):
+    tasks = [make_task(seed, device) for seed in seeds]
+    for name, (method, knobs) in METHODS.items():
+        tried = {knob: trial(tasks[0], method, knob) for knob in knobs}
+        print(name, {knob: merit for knob, (merit, _) in tried.items()}, file=sys.stderr)
+        knob = max(tried, key=lambda knob: tried[knob][0])
+        outcomes = [tried[knob][1](), *(trial(task, method, knob)[1]() for task in tasks[1:])]
+        row = {"method": name, "knob": knob, **_spread(outcomes)}
+        if name == "Laplace" and "coverage" in row:
+            row["ok"] = all(COVERAGE[0] <= each["coverage"] <= COVERAGE[1] for each in outcomes)
+        yield row
+
+
+def compressed(device, seeds=(0, 1, 2), runs="runs/lenet5-{seed}"):
+    dataset = load_dataset(Data("mnist"), mean=[0], std=[1])  # an export standardises for itself
+    train, *held_out = make_loaders(dataset, 500, Hardware(Training(device=device)))
+    validation, test = map(pairs, held_out)
+    for seed in seeds:
+        if not (file := Path(runs.format(seed=seed), "model.pt2")).exists():
+            sys.exit(f"{file} is missing: run compress/lenet5.sh, or give --runs.")
+        torch.manual_seed(seed)
+        posterior = laplace(torch.export.load(file).module().to(device), train, validation)
+        point = replace(posterior, scale=0.0)
+        sides = {
+            "point": point.scores(test),
+            "posterior": posterior.scores(test),
+            "temperature": _temperature_scaled(point, validation, test),
+        }
+        row = {"seed": seed, "scale": posterior.scale}
+        row |= {f"{side} {k}": v for side, scores in sides.items() for k, v in scores.items()}
+        yield row | {"ok": row["posterior log_likelihood"] > row["point log_likelihood"]}
+
+
+def _temperature_scaled(point, validation, test):
+    """The usual remedy for overconfidence: divide the logits by one tuned number."""
+    tuning, scored = (predict_held_out(point.outputs, b, point.loss) for b in (validation, test))
+
+    def scores(temperature, found, targets):
+        return Classes(found.logits / temperature).scores(targets)
+
+    temperatures = torch.logspace(-0.5, 0.5, 101).tolist()
+    return scores(max(temperatures, key=lambda t: scores(t, *tuning)["log_likelihood"]), *scored)
+
+
+def _spread(outcomes):
+    row = {}
+    for key in outcomes[0]:
+        values = [outcome[key] for outcome in outcomes]
+        row[key] = f"{statistics.mean(values):.4g} ({min(values):.4g} to {max(values):.4g})"
+    return row
+
+
+def regression(device, seeds=(0, 1, 2, 3, 4)):
+    return contest(regression_task, device, seeds)
+
+
+def mnist(device, seeds=(0, 1, 2)):
+    return contest(mnist_task, device, seeds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=["regression", "mnist", "compressed"])
+    parser.add_argument("--runs", default="runs/lenet5-{seed}")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--json", action="store_true")
+    given = parser.parse_args()
+    cases = {
+        "regression": regression,
+        "mnist": mnist,
+        "compressed": lambda device: compressed(device, runs=given.runs),
+    }
+    passed = [report(name, cases[name](given.device), given.json) for name in given.cases]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
