@@ -1,0 +1,93 @@
+"""The Bayesian cycle on many equation networks at once, each tempered by its own noise."""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from bayesnas.bayes.budget import Controller, keep_uncertain
+from bayesnas.bayes.priors import Prior
+from bayesnas.engine.cycle import Cycle, Prunable, Sample
+from bayesnas.identify.equations.fitting import Fitter, scaled_cholesky
+from bayesnas.identify.equations.prior import prior_for
+from bayesnas.settings import Pruning
+
+BREADTH = 10.0  # the first prior lets each weight move the output by this many times its size
+LEAST_CURVATURE = 1e-100
+
+
+class Tempering(Controller):
+    """Sets a network's temperature from its residuals, in place of a budget.
+
+    The prior works in each weight's tempered standard error, which is measured anew every cycle.
+    In those units a lone weight `w` settles at the variance `max(0, w^2 - 1)`, so the threshold
+    of entropy applies whatever the units of the data.
+    """
+
+    def __init__(self, fitter: Fitter, prior: Prior, least: Tensor) -> None:
+        """`least` is each network's lowest temperature."""
+        super().__init__(prior, [], prior.sum(torch.ones_like(fitter.networks.weight)))
+        self.fitter, self.least = fitter, least
+        self.unit = broad_variance(fitter).sqrt()
+        prior.switch = prior.sum(fitter.networks.free.double()) * prior.alive
+
+    def temperature(self) -> Tensor:
+        """A weight stays if its squared t-statistic exceeds `2 ln(rows)`."""
+        networks, rows = self.fitter.networks, self.fitter.rows
+        spare = (rows.count - networks.free.sum((1, 2))).clamp(min=rows.count / 4)
+        noise = rows.errors(networks).nan_to_num(posinf=0) / spare
+        return (2 * math.log(rows.count) * noise).maximum(self.least)[:, None, None]
+
+    def decide(self, curvature: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+        prior, networks, temperature = self.prior, self.fitter.networks, self.temperature()
+        unit = (temperature / curvature.clamp(min=LEAST_CURVATURE)).sqrt()
+        values, before = networks.weight * networks.free / unit, networks.weight / self.unit
+        change = prior.sum(values.square()) / prior.sum(before.square() * networks.free)
+        prior.switch *= change.nan_to_num(0, 0)
+        prior.update(values, networks.free.double(), 1.0)
+        self.unit, self._temperature = unit, temperature
+        return keep_uncertain(prior), torch.ones_like(prior.switch)
+
+    def precision(self) -> Tensor:
+        """The quadratic that touches the reweighted penalty at the present weights."""
+        return self._temperature / (self.prior.element_variance() * self.unit.square())
+
+
+class EquationCycle(Cycle):
+    def __init__(self, fitter: Fitter, least: Tensor, settings: Pruning) -> None:
+        self.fitter, self.networks = fitter, fitter.networks
+        super().__init__(fitter, cast(Prunable, self), prior_for(self.networks), [], settings)
+        self.controller = self.tempering = Tempering(fitter, self.prior, least)
+
+    def values(self) -> Tensor:
+        return self.networks.weight
+
+    def fold(self) -> None:
+        """The prior is on the weights themselves, so there are no gates to fold."""
+
+    def shrink(self, prior: Prior, strength: Tensor) -> None:
+        """The penalty is part of each step."""
+
+    def curvature(self, batches: Sample) -> Tensor:
+        """Monomials are near collinear, so only the curvature counts that is left once the other
+        weights have made up for a change, as far as their prior lets them.
+        """
+        jacobian = self.fitter.jacobian()
+        precision = jacobian.pack(self.fitter.precision)
+        factor, scale = scaled_cholesky(jacobian.gauss_newton(), precision)
+        variance = torch.cholesky_inverse(factor).diagonal(0, 1, 2) * scale.square()
+        return jacobian.unpack(1 / variance - precision).nan_to_num(0, 0, 0).clamp(min=0)
+
+    def remove(self, batches: Sample) -> None:
+        self.networks.keep(self.prior.element_variance() > 0)
+        self.prior.alive &= self.prior.sum(self.networks.free.double()) > 0
+        self.fitter.penalise(self.tempering.precision())
+
+
+def broad_variance(fitter: Fitter) -> Tensor:
+    """A prior variance that hardly holds any weight back."""
+    jacobian = fitter.jacobian()
+    curvature = jacobian.unpack(jacobian.matrix.square().mean(2)).nan_to_num(0)
+    size = fitter.rows.targets.square().mean()
+    return BREADTH**2 * size / curvature.clamp(min=LEAST_CURVATURE) + fitter.networks.weight**2

@@ -1,0 +1,84 @@
+"""A network as a SymPy expression, and an expression as text."""
+
+import builtins
+import keyword
+import re
+
+import sympy
+from sympy.printing.str import StrPrinter
+from torch import Tensor
+
+from bayesnas.identify.equations.monomials import Monomials
+from bayesnas.identify.equations.networks import UNUSED, Networks, units_of
+from bayesnas.identify.equations.operations import OPERATIONS
+
+DIGITS = 6
+_LATEX_ESCAPES = {ord(mark): f"\\{mark}" for mark in "#$%&_{}"} | {
+    ord("\\"): r"\textbackslash{}",
+    ord("^"): r"\^{}",
+    ord("~"): r"\~{}",
+}
+
+
+def expression(network: Networks, monomials: Monomials) -> sympy.Expr:
+    """Of the first network, with `DIGITS` digits in each number."""
+    parts = [_polynomial(network.weight[0, 0], monomials)]
+    for kind, weights in zip(network.kinds[0].tolist(), units_of(network.weight)[0], strict=True):
+        if kind == UNUSED:
+            continue
+        if (name := OPERATIONS[kind].name) == "hill":
+            parts.append(_hill(weights, monomials))
+            continue
+        h, p, q = (_polynomial(polynomial, monomials) for polynomial in weights)
+        for factor, function in [(p, getattr(sympy, name)), (q, sympy.cos)]:
+            parts += [term * function(h) for term in sympy.Add.make_args(factor)]
+    return sympy.Add(*parts)
+
+
+def _polynomial(weights: Tensor, monomials: Monomials) -> sympy.Expr:
+    present = weights.nonzero().flatten().tolist()
+    return sympy.Add(*(number(float(weights[n])) * monomials.symbolic(n) for n in present))
+
+
+def _hill(weights: Tensor, monomials: Monomials) -> sympy.Expr:
+    """In the usual form `a / (K + x^n)` if it has one input, which is never negative."""
+    argument, height, exponent = weights[0], float(weights[1, 0]), 1 + float(weights[2, 0])
+    present = argument.nonzero().flatten().tolist()
+    if len(present) == 1:
+        constant = float(argument[present[0]].abs() ** -exponent)
+        if 1e-30 < constant < 1e30:
+            power = monomials.symbolic(present[0]) ** number(exponent)
+            return number(height * constant) / (number(constant) + power)
+    size = sympy.Abs(_polynomial(argument, monomials), evaluate=False)
+    return number(height) / (1 + size ** number(exponent))
+
+
+def number(value: float) -> sympy.Expr:
+    rounded = float(f"{value:.{DIGITS}g}")
+    if rounded.is_integer() and abs(rounded) < 10**DIGITS:
+        return sympy.Integer(rounded)
+    return sympy.Float(rounded)
+
+
+class _Printer(StrPrinter):
+    def _print_Symbol(self, symbol: sympy.Symbol) -> str:
+        """`sympify` would take `I`, `gamma` or `flow rate` for something else."""
+        name = symbol.name
+        plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        taken = hasattr(sympy, name) or hasattr(builtins, name)
+        return name if plain and not taken else f"Symbol({name!r})"
+
+
+def as_text(formula: sympy.Expr) -> str:
+    """`sympy.sympify` reads it back, whatever the names of the columns."""
+    return _Printer({"full_prec": False}).doprint(formula)
+
+
+def as_latex(output: str, formula: sympy.Expr) -> str:
+    left = sympy.Symbol(output)
+    names = {
+        symbol: rf"\text{{{symbol.name.translate(_LATEX_ESCAPES)}}}"
+        for symbol in {left, *formula.free_symbols}
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)?", symbol.name)
+    }
+    return " = ".join(sympy.latex(side, symbol_names=names) for side in (left, formula))
