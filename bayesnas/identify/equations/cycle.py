@@ -1,15 +1,15 @@
 """The Bayesian cycle on many equation networks at once, each tempered by its own noise."""
 
 import math
-from typing import cast
 
 import torch
 from torch import Tensor
 
 from bayesnas.bayes.budget import Controller, keep_uncertain
 from bayesnas.bayes.priors import Prior
-from bayesnas.engine.cycle import Cycle, Prunable, Sample
-from bayesnas.identify.equations.fitting import Fitter, scaled_cholesky
+from bayesnas.engine.cycle import Sample
+from bayesnas.identify.batched import WeightCycle, irreplaceable_curvature
+from bayesnas.identify.equations.fitting import Fitter
 from bayesnas.identify.equations.prior import prior_for
 from bayesnas.settings import Pruning
 
@@ -25,11 +25,11 @@ class Tempering(Controller):
     of entropy applies whatever the units of the data.
     """
 
-    def __init__(self, fitter: Fitter, prior: Prior, least: Tensor) -> None:
-        """`least` is each network's lowest temperature."""
+    def __init__(self, fitter: Fitter, prior: Prior, variance: Tensor, least: Tensor) -> None:
+        """`variance` is the first prior's, and `least` each network's lowest temperature."""
         super().__init__(prior, [], prior.sum(torch.ones_like(fitter.networks.weight)))
         self.fitter, self.least = fitter, least
-        self.unit = broad_variance(fitter).sqrt()
+        self.unit, self._temperature = variance.sqrt(), least[:, None, None]
         prior.switch = prior.sum(fitter.networks.free.double()) * prior.alive
 
     def temperature(self) -> Tensor:
@@ -54,30 +54,18 @@ class Tempering(Controller):
         return self._temperature / (self.prior.element_variance() * self.unit.square())
 
 
-class EquationCycle(Cycle):
-    def __init__(self, fitter: Fitter, least: Tensor, settings: Pruning) -> None:
+class EquationCycle(WeightCycle):
+    def __init__(self, fitter: Fitter, variance: Tensor, least: Tensor, settings: Pruning) -> None:
         self.fitter, self.networks = fitter, fitter.networks
-        super().__init__(fitter, cast(Prunable, self), prior_for(self.networks), [], settings)
-        self.controller = self.tempering = Tempering(fitter, self.prior, least)
-
-    def values(self) -> Tensor:
-        return self.networks.weight
-
-    def fold(self) -> None:
-        """The prior is on the weights themselves, so there are no gates to fold."""
-
-    def shrink(self, prior: Prior, strength: Tensor) -> None:
-        """The penalty is part of each step."""
+        super().__init__(fitter, prior_for(self.networks), settings)
+        self.controller = self.tempering = Tempering(fitter, self.prior, variance, least)
+        fitter.penalise(self.tempering.precision())
 
     def curvature(self, batches: Sample) -> Tensor:
-        """Monomials are near collinear, so only the curvature counts that is left once the other
-        weights have made up for a change, as far as their prior lets them.
-        """
+        """Monomials are near collinear, so the diagonal would overrate every one of them."""
         jacobian = self.fitter.jacobian()
         precision = jacobian.pack(self.fitter.precision)
-        factor, scale = scaled_cholesky(jacobian.gauss_newton(), precision)
-        variance = torch.cholesky_inverse(factor).diagonal(0, 1, 2) * scale.square()
-        return jacobian.unpack(1 / variance - precision).nan_to_num(0, 0, 0).clamp(min=0)
+        return jacobian.unpack(irreplaceable_curvature(jacobian.gauss_newton(), precision))
 
     def remove(self, batches: Sample) -> None:
         self.networks.keep(self.prior.element_variance() > 0)

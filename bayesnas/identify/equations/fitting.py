@@ -8,11 +8,11 @@ from torch import Tensor
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import State
 from bayesnas.engine.trainer import Trainer
+from bayesnas.identify.batched import scaled_cholesky
 from bayesnas.identify.equations.networks import Jacobian, Networks, Which
 from bayesnas.settings import Training
 
 FIRST_DAMPING, LEAST_DAMPING, MOST_DAMPING = 1e-4, 1e-12, 1e4
-JITTER = 1e-13  # of a matrix scaled to a unit diagonal
 PROGRESS = 1e-3  # a network rests once a step lowers its objective by less than this share
 
 
@@ -23,6 +23,11 @@ class Rows:
     features: Tensor
     targets: Tensor
     count: int
+
+    @property
+    def spread(self) -> float:
+        """The targets' standard deviation, kept above zero."""
+        return max(float(self.targets.std()), 1e-6 * float(self.targets.abs().mean()), 1e-50)
 
     def part(self, rows: Tensor | slice) -> "Rows":
         targets = self.targets[rows]
@@ -122,17 +127,3 @@ class Fitter(Trainer):
 
     def _log(self) -> None:
         """A mean loss over restarts would say little."""
-
-
-def scaled_cholesky(matrix: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
-    """The factor of `S (matrix + diag(added)) S`, which has a unit diagonal, and `diag(S)`.
-
-    The scaling makes a fit independent of the units of the inputs.
-    """
-    diagonal = matrix.diagonal(0, 1, 2) + added
-    scale = diagonal.rsqrt().where(diagonal > 0, 0)
-    scaled = matrix * scale[:, None] * scale[:, :, None]
-    scaled.diagonal(0, 1, 2).fill_(1 + JITTER)
-    factor, failed = torch.linalg.cholesky_ex(scaled)
-    factor[failed > 0] = torch.eye(scaled.shape[1], dtype=scaled.dtype)
-    return factor, scale

@@ -42,15 +42,15 @@ def _polynomial(weights: Tensor, monomials: Monomials) -> sympy.Expr:
 
 def _hill(weights: Tensor, monomials: Monomials) -> sympy.Expr:
     """In the usual form `a / (K + x^n)` if it has one input, which is never negative."""
-    argument, height, exponent = weights[0], float(weights[1, 0]), 1 + float(weights[2, 0])
+    argument, height, exponent = weights[0], weights[1], 1 + float(weights[2, 0])
     present = argument.nonzero().flatten().tolist()
-    if len(present) == 1:
-        constant = float(argument[present[0]].abs() ** -exponent)
-        if 1e-30 < constant < 1e30:
-            power = monomials.symbolic(present[0]) ** number(exponent)
-            return number(height * constant) / (number(constant) + power)
-    size = sympy.Abs(_polynomial(argument, monomials), evaluate=False)
-    return number(height) / (1 + size ** number(exponent))
+    constant = float(argument.abs().max() ** -exponent)
+    if len(present) == 1 and 1e-100 < constant < 1e100:
+        base = monomials.symbolic(present[0])
+    else:
+        base, constant = sympy.Abs(_polynomial(argument, monomials), evaluate=False), 1.0
+    terms = sympy.Add.make_args(_polynomial(height * constant, monomials))
+    return sympy.Add(*(term / (number(constant) + base ** number(exponent)) for term in terms))
 
 
 def number(value: float) -> sympy.Expr:

@@ -8,9 +8,10 @@ which is stored as such, so that no term has two spellings.
 import torch
 from torch import Tensor, nn
 
-from bayesnas.identify.equations.operations import OPERATIONS
+from bayesnas.identify.equations.operations import ARGUMENT, KINDS, OPERATIONS
 
 UNUSED = -1
+LEAST_RANGE = 0.1  # of an argument over the data
 Which = Tensor | slice
 
 
@@ -18,7 +19,7 @@ class Networks(nn.Module):
     """`weight` is `[networks, polynomials, monomials]`.
 
     The first polynomial is added to the output as it is. Then come three for each unit, whose
-    operation is in `kinds`. Only `free` weights are fitted; of the others, those not zero are pinned.
+    operation is in `kinds`. Only `free` weights are fitted. The others are zero, or pinned.
     """
 
     weight: Tensor
@@ -66,8 +67,24 @@ class Networks(nn.Module):
         """Prune the other weights, and every unit that then has no effect."""
         self.weight[self.free & ~alive] = 0
         self.free &= alive
-        idle = ~units_of(self.free & self.linear()).flatten(2).any(2)
-        self.kinds[idle], units_of(self.weight)[idle], units_of(self.free)[idle] = UNUSED, 0, False
+        self.drop(~units_of(self.free & self.linear()).flatten(2).any(2))
+
+    def drop(self, units: Tensor) -> None:
+        self.kinds[units] = UNUSED
+        units_of(self.weight)[units], units_of(self.free)[units] = 0, False
+
+    def inherit(self, parents: list["Networks"]) -> None:
+        """Make the first networks copies of `parents`, which are batches of one."""
+        for index, parent in enumerate(parents):
+            for name, value in parent.named_buffers():
+                self.get_buffer(name)[index] = value[0]
+
+    def imitating(self, features: Tensor) -> Tensor:
+        """Which networks have a unit that sees so little of its operation as to be a polynomial."""
+        arguments = units_of(self.weight)[:, :, ARGUMENT] @ features
+        ranges = arguments.amax(2) - arguments.amin(2)
+        ranges = ranges.where(self.kinds != KINDS["log"], ranges / arguments.amax(2))
+        return ((ranges < LEAST_RANGE) & (self.kinds != UNUSED)).any(1)
 
     def sizes(self) -> Tensor:
         """Each network's weights and units."""

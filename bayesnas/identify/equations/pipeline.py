@@ -1,5 +1,6 @@
 """From columns to equations."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch import Tensor
 
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
@@ -28,7 +30,7 @@ class Equation:
     error: float
     unexplained: float  # the error as a share of the output's standard deviation
     stencils: dict[str, list[float]]  # of a PDE: for each field, the weights of its neighbours
-    restarts: list[tuple[int, float]]  # each one's size and error, the chosen one first
+    alternatives: list[tuple[int, float]]  # its size and error, then the least error of each size
 
     @property
     def text(self) -> str:
@@ -69,34 +71,40 @@ def solve(
     problem: Problem, settings: IdentifyCommand, hardware: Hardware, observer: Observer
 ) -> dict[str, Equation]:
     count = problem.features.shape[1]
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(settings.seed))
-    held = min(max(round(settings.dataset.validation * count), 2), count - 2)
+    train, held_out = split(count, settings.dataset.validation, settings.seed)
     equations = {}
     for done, (name, targets) in enumerate(problem.targets.items()):
         observer.progress(done, len(problem.targets))
         rows = Rows(problem.features, targets, count)
         candidates = Restarts(
-            rows.part(order[held:]),
-            rows.part(order[:held]),
+            rows.part(train),
+            rows.part(held_out),
             problem.monomials,
             settings.equations,
             hardware,
             _Stopper(observer),
             torch.Generator().manual_seed(settings.seed),
         ).run(problem.families)
-        best, spread = candidates[0], float(targets.std())
+        best = candidates[0]
         formula = expression(best.network, problem.monomials)
         equations[name] = Equation(
             name,
             formula,
             best.error**0.5,
-            best.error**0.5 / spread if spread else 0.0,
+            best.error**0.5 / rows.spread,
             _stencils(problem, best, settings.equations.space),
-            [(int(other.network.sizes()), other.error**0.5) for other in candidates],
+            _alternatives(candidates),
         )
         _report_variances(observer, name, best, problem)
         observer.log(f"Found {name} ({done + 1} of {len(problem.targets)})")
     return equations
+
+
+def split(count: int, validation: float, seed: int) -> tuple[Tensor, Tensor]:
+    """The rows to fit and those to hold out, in random order."""
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    held = min(max(round(validation * count), 2), count - 2)
+    return order[held:], order[:held]
 
 
 class _Stopper(Observer):
@@ -107,6 +115,11 @@ class _Stopper(Observer):
 
     def progress(self, step: int, total: int) -> None:
         self.stop_requested = self.observer.stop_requested
+
+
+def _alternatives(candidates: list[Candidate]) -> list[tuple[int, float]]:
+    pairs = [(int(x.network.sizes()), x.error**0.5) for x in candidates if math.isfinite(x.score)]
+    return [pairs[0], *sorted(dict(sorted(pairs, reverse=True)).items())]
 
 
 def _stencils(problem: Problem, best: Candidate, space: str | None) -> dict[str, list[float]]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bayesnas.bayes.groups import Groups
-from bayesnas.bayes.priors import Prior
+from bayesnas.bayes.priors import CEILING, Prior
 from bayesnas.bayes.updates import in_series
 from bayesnas.identify.equations.networks import Networks, units_of
 from bayesnas.identify.equations.operations import ARGUMENT, FIRST, KINDS
@@ -21,6 +21,13 @@ class DependentPrior(Prior):
         shape = networks.weight.shape
         super().__init__(Groups.spanning(shape), Groups.spanning(shape, [2]))
         self._pinned = units_of(~networks.free & (networks.weight != 0))[:, :, ARGUMENT].any(2)
+
+    def update(self, weight: Tensor, curvature: Tensor, temperature: Tensor | float) -> None:
+        """The first polynomial is no unit's. Shrinking it as a whole would move weight from its
+        true terms to those that resemble them.
+        """
+        super().update(weight, curvature, temperature)
+        self.switch[weight.numel() :: weight.shape[1]] = CEILING
 
     def element_variance(self, switch: Tensor | None = None) -> Tensor:
         """The rule decides what is removed, and leaves the penalty as it is."""

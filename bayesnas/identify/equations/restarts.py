@@ -13,6 +13,7 @@ from bayesnas.identify.equations.cycle import EquationCycle, broad_variance
 from bayesnas.identify.equations.fitting import Fitter, Rows
 from bayesnas.identify.equations.monomials import Monomials
 from bayesnas.identify.equations.networks import UNUSED, Networks
+from bayesnas.identify.equations.operations import OPERATIONS
 from bayesnas.identify.equations.settings import Equations
 from bayesnas.identify.equations.starts import Starts
 from bayesnas.settings import Pruning
@@ -21,7 +22,9 @@ SEARCH_ROWS, REFINING_ROWS = 500, 20_000
 STEPS_A_UNIT, STEPS_A_CYCLE, LAST_STEPS = 12, 4, 12
 # Restarts differ in their lowest temperature, as a multiple of the one that `tolerance` sets.
 HEATS = (1.0, 1e2, 1e4)
-FINALISTS = 3
+FINALISTS, POLYNOMIAL_TRIES = 3, 3
+EXACT = 1e-6  # squared errors below this share of the tolerated one count as none
+DEGREE_COST = 0.1  # in weights: of two equal fits, the one of lower degree wins
 
 
 @dataclass
@@ -32,8 +35,9 @@ class Candidate:
     variances: Tensor  # `[cycles, polynomials, monomials]`, zero once pruned
 
     @property
-    def has_units(self) -> bool:
-        return bool((self.network.kinds != UNUSED).any())
+    def operations(self) -> set[str]:
+        kinds = self.network.kinds[0].tolist()
+        return {OPERATIONS[kind].name for kind in kinds if kind != UNUSED}
 
 
 @dataclass
@@ -49,41 +53,48 @@ class Restarts:
     generator: torch.Generator
 
     def __post_init__(self) -> None:
-        targets = self.train.targets
-        spread = max(float(targets.var()), 1e-12 * float(targets.square().mean()), 1e-100)
-        self.least = self.settings.tolerance**2 * spread
+        self.least = (self.settings.tolerance * self.train.spread) ** 2
 
     def run(self, families: list[list[str]]) -> list[Candidate]:
         """All candidates, the best first. Each of `families` names the operations of a batch."""
         candidates = self._polynomials()
-        for operations in families:
-            best = min(candidates, key=_score)
-            if best.error <= self.least * 1e-4 and not best.has_units:
+        for _, operations in product(range(self.settings.rounds), families):
+            candidates.sort(key=_score)
+            if candidates[0].error <= EXACT * self.least:
                 break
-            found = sorted(self._with_units(operations), key=_score)
-            candidates += found + self._refined([x for x in found[:FINALISTS] if x.has_units])
+            parents = [x for x in candidates if x.operations and x.operations <= set(operations)]
+            found = sorted(self._with_units(operations, parents[:FINALISTS]), key=_score)
+            candidates += found + self._refined([x for x in found[:FINALISTS] if x.operations])
         return sorted(candidates, key=_score)
 
     def _polynomials(self) -> list[Candidate]:
-        plans = list(product(range(1, self.settings.degree + 1), HEATS))
+        plans = list(product(range(1, self.settings.degree + 1), HEATS)) * POLYNOMIAL_TRIES
         networks = Networks(len(plans), 0, len(self.monomials))
         for index, (degree, _) in enumerate(plans):
             networks.free[index, 0] = self.monomials.degrees <= degree
         fitter = self._fitter(networks, self.train.compressed())
         return self._prune(fitter, [heat for _, heat in plans])
 
-    def _with_units(self, operations: list[str]) -> list[Candidate]:
+    def _with_units(self, operations: list[str], parents: list[Candidate]) -> list[Candidate]:
+        """Half the restarts begin with all but one of the units of some of `parents`."""
         settings, count = self.settings, self.settings.restarts
         networks = Networks(count, settings.units, len(self.monomials))
-        degrees = 1 + self._spread(count, settings.degree)
-        networks.free[:, 0] = self.monomials.degrees <= degrees[:, None]
         units = 1 + self._spread(count, settings.units)
+        if parents:
+            heirs = count // 2
+            networks.inherit([parents[n].network for n in self._spread(heirs, len(parents))])
+            dropped = torch.zeros_like(networks.kinds, dtype=torch.bool)
+            dropped[torch.arange(heirs), self._spread(heirs, settings.units)] = True
+            networks.drop(dropped)
+            units[:heirs] = settings.units
+        degrees = self._spread(count, 1 + settings.degree).clamp(min=1)
+        networks.free[:, 0] |= self.monomials.degrees <= degrees[:, None]
         fitter = self._fitter(networks, self.train.part(slice(SEARCH_ROWS)))
         starts = Starts(fitter, self.monomials, self.generator)
         for unit in range(settings.units):
             self._loosen(fitter)
             for index, kind in enumerate(self._spread(count, len(operations)).tolist()):
-                if unit < units[index]:
+                if unit < units[index] and networks.kinds[index, unit] == UNUSED:
                     starts.add(index, unit, operations[kind])
             self._loosen(fitter)
             fitter.train(fitter.step + STEPS_A_UNIT)
@@ -93,11 +104,10 @@ class Restarts:
         """With the units in place, the polynomial gets another chance, and more rows."""
         if not finalists:
             return []
-        plans = list(product(finalists, range(1, self.settings.degree + 1)))
+        plans = list(product(finalists, range(self.settings.degree + 1)))
         networks = Networks(len(plans), self.settings.units, len(self.monomials))
-        for index, (finalist, degree) in enumerate(plans):
-            for name, value in finalist.network.state_dict().items():
-                getattr(networks, name)[index] = value[0]
+        networks.inherit([finalist.network for finalist, _ in plans])
+        for index, (_, degree) in enumerate(plans):
             networks.free[index, 0] |= self.monomials.degrees <= degree
         fitter = self._fitter(networks, self.train.part(slice(REFINING_ROWS)))
         self._loosen(fitter)
@@ -106,9 +116,11 @@ class Restarts:
 
     def _prune(self, fitter: Fitter, heats: list[float]) -> list[Candidate]:
         networks, cycles = fitter.networks, self.settings.cycles
-        self._loosen(fitter)
+        # Where terms can stand in for each other, chance and a lower degree break the tie.
+        chance = torch.randn(networks.weight.shape, generator=self.generator, dtype=torch.float64)
+        variance = broad_variance(fitter) * (chance - self.monomials.degrees).exp()
         least = self.least * torch.tensor(heats, dtype=torch.float64)
-        cycle = EquationCycle(fitter, least, Pruning(cycles=cycles, warmup=0))
+        cycle = EquationCycle(fitter, variance, least, Pruning(cycles=cycles, warmup=0))
         history = []
 
         def record(report: CycleReport) -> None:
@@ -118,13 +130,26 @@ class Restarts:
         cycle.run(record, until=fitter.step + cycles * STEPS_A_CYCLE, since=fitter.step)
         self._loosen(fitter)
         fitter.train(fitter.step + LAST_STEPS)
-        errors, rows = self.held_out.errors(networks), self.held_out.count
-        scores = rows * (errors + self.least).log() + math.log(1 + rows) * networks.sizes()
+        errors = self.held_out.errors(networks)
+        scores = self._scores(networks, errors)
         variances = torch.stack(history, 1)
         return [
             Candidate(networks.chosen([n]), float(errors[n]), float(scores[n]), variances[n])
             for n in range(len(networks))
         ]
+
+    def _scores(self, networks: Networks, errors: Tensor) -> Tensor:
+        """The Bayesian information criterion on the held-out rows.
+
+        Below the tolerance a lower error counts for little, and no longer grows with the rows.
+        """
+        rows = self.held_out.count
+        degrees = ((networks.weight != 0) * self.monomials.degrees).sum((1, 2))
+        costs = networks.sizes() + DEGREE_COST * degrees + (errors + EXACT * self.least).log() / 4
+        scores = rows * errors.clamp(min=self.least).log() + math.log(1 + rows) * costs
+        return scores.masked_fill(
+            networks.imitating(self.train.features[:, :SEARCH_ROWS]), torch.inf
+        )
 
     def _fitter(self, networks: Networks, rows: Rows) -> Fitter:
         fitter = Fitter(networks, rows, Pruning(), self.hardware)

@@ -23,7 +23,10 @@ class Equations(Checked):
     )
     units: int = setting(2, "the most operations in one equation", least=1, most=8)
     restarts: int = setting(24, "networks fitted at once for each output", least=1, most=256)
-    cycles: int = setting(20, "rounds of fitting, measuring and pruning", least=2, most=1000)
+    rounds: int = setting(3, "batches of restarts, unless a fit is exact", least=1, most=100)
+    cycles: int = setting(
+        20, "times that a restart is fitted, measured and pruned", least=2, most=1000
+    )
     tolerance: float = setting(
         1e-4, "a term must explain this share of the output's spread", least=1e-7, below=1
     )

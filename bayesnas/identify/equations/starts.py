@@ -6,7 +6,8 @@ The loss has a minimum near every alias of a frequency, and descent finds only t
 import torch
 from torch import Tensor
 
-from bayesnas.identify.equations.fitting import Fitter, scaled_cholesky
+from bayesnas.identify.batched import scaled_cholesky
+from bayesnas.identify.equations.fitting import Fitter
 from bayesnas.identify.equations.monomials import Monomials
 from bayesnas.identify.equations.networks import Jacobian, units_of
 from bayesnas.identify.equations.operations import ARGUMENT, FIRST, KINDS, OPERATIONS, SECOND
@@ -20,11 +21,14 @@ class Starts:
     def __init__(self, fitter: Fitter, monomials: Monomials, generator: torch.Generator) -> None:
         self.fitter, self.monomials, self.generator = fitter, monomials, generator
         self.features = fitter.rows.features
+        self.elaborate = 0  # 1 while draws may involve more than one input
         self.spreads = self.features.std(1).clamp(min=1e-100)
 
     def add(self, network: int, unit: int, name: str) -> None:
         """Give a network the unit that best explains what its other weights cannot."""
         networks, count = self.fitter.networks, DRAWS[name]
+        # The best of all draws is often an elaborate imitation of a plain unit.
+        self.elaborate = self._choice(0, 1)
         weights = self.features.new_zeros(count, 3, len(self.monomials))
         getattr(self, f"_draw_{name}")(weights)
         operation = OPERATIONS[KINDS[name]]
@@ -61,7 +65,7 @@ class Starts:
         between, free = self.monomials.between, start != 0
         if name == "hill":
             free[ARGUMENT] |= between(1, self._choice(0, 1))
-            free[SECOND, 0] = True
+            free[FIRST, 0] = free[SECOND, 0] = True
             return free
         pinned = free[ARGUMENT] & between(1, 2)
         free[ARGUMENT] |= between(1, self._choice(0, 0, 1, 1, 2))
@@ -84,7 +88,7 @@ class Starts:
     def _draw_log(self, weights: Tensor) -> None:
         """`log(b +- m)`, from just clear of the singularity to far from it."""
         count = len(weights)
-        monomial, sign = self._monomial(count, 0.25), self._sign(count)
+        monomial, sign = self._monomial(count, 0.25 * self.elaborate), self._sign(count)
         lowest = (sign[:, None] * self.features[monomial]).amin(1)
         offset = self.spreads[monomial] * self._log_uniform(count, 0.003, 3.0) - lowest
         weights[torch.arange(count), ARGUMENT, monomial] = sign
@@ -96,23 +100,25 @@ class Starts:
         monomial = self._monomial(count, 0.0)
         half = self.features[monomial].abs().mean(1) * self._log_uniform(count, 0.05, 4.0)
         weights[torch.arange(count), ARGUMENT, monomial] = 1 / half.clamp(min=1e-100)
-        weights[:, FIRST, 0] = 1
+        self._draw_multiplier(weights[:, FIRST])
         weights[:, SECOND, 0] = self._log_uniform(count, 0.8, 6.0) - 1
 
     def _draw_argument(self, weights: Tensor, least: float, most: float) -> None:
-        """One monomial, or for a quarter of the draws a sum or difference of two inputs."""
+        """One monomial, or a sum or difference of two inputs."""
         count, draw = len(weights), torch.arange(len(weights))
-        first, second = self._monomial(count, 0.2), self._monomial(count, 0.0)
+        first, second = self._monomial(count, 0.2 * self.elaborate), self._monomial(count, 0.0)
         size = self._sign(count) * self._log_uniform(count, least, most) / self.spreads[first]
         ratio = self.spreads[first] / self.spreads[second] * self._log_uniform(count, 0.2, 1.0)
         ratio = self._sign(count) * ratio.where(self._uniform(count) < 0.5, 1)
-        paired = (self._uniform(count) < 0.3) & (self.monomials.degrees[first] == 1)
+        paired = (self._uniform(count) < 0.4 * self.elaborate) & (
+            self.monomials.degrees[first] == 1
+        )
         weights[draw, second] = size * ratio * paired
         weights[draw, first] = size
 
     def _draw_multiplier(self, weights: Tensor) -> None:
         count = len(weights)
-        monomial = self._monomial(count, 0.0) * (self._uniform(count) < 0.4)
+        monomial = self._monomial(count, 0.0) * (self._uniform(count) < 0.5 * self.elaborate)
         weights[torch.arange(count), monomial] = 1
 
     def _monomial(self, count: int, quadratic_share: float) -> Tensor:

@@ -1,0 +1,101 @@
+"""From a table, or an example system, to a run folder with equations."""
+
+from dataclasses import replace
+from functools import partial
+
+from matplotlib.figure import Figure
+
+from bayesnas.engine.hardware import Hardware
+from bayesnas.errors import UserError
+from bayesnas.identify.equations.examples import EXAMPLES, Example, simulate
+from bayesnas.identify.equations.pipeline import Equation, solve
+from bayesnas.identify.equations.problem import Problem
+from bayesnas.identify.settings import IdentifyCommand
+from bayesnas.identify.table import fingerprint, read_table
+from bayesnas.runs.execute import Result, execute
+from bayesnas.runs.folder import RunFolder
+from bayesnas.runs.summary import Summary
+from bayesnas.settings import Training
+
+POOR_FIT = 0.5  # of an output's standard deviation
+MOST_PANELS = 12
+
+
+def run(settings: IdentifyCommand) -> None:
+    data = _data(settings)
+    equations = replace(settings.equations, space=data.space)
+    settings = replace(settings, inputs=data.inputs, outputs=data.outputs, equations=equations)
+    problem = Problem.of(data.columns, data.inputs, data.outputs, equations)
+    folder = RunFolder("identify", settings, fingerprint(data.columns))
+    hardware = Hardware(Training(device="cpu"))
+    execute(folder, hardware, partial(solve, problem, settings, hardware), _store, _summarise)
+
+
+def _data(settings: IdentifyCommand) -> Example:
+    source, space = settings.dataset, settings.equations.space
+    if source.path is not None:
+        names = [*settings.inputs, *settings.outputs, *([space] if space else [])]
+        return Example(read_table(source.path, names), settings.inputs, settings.outputs, space)
+    if source.name is None:
+        known = ", ".join(EXAMPLES)
+        raise UserError(f"Set dataset.path= to your table, or dataset.name= to one of {known}.")
+    example = simulate(source.name, settings.seed)
+    inputs, outputs = settings.inputs or example.inputs, settings.outputs or example.outputs
+    return Example(example.columns, inputs, outputs, space or example.space)
+
+
+def _store(found: dict[str, Equation]) -> Result:
+    keys = {
+        "equations": "text",
+        "latex": "latex",
+        "held_out_rmse": "error",
+        "unexplained": "unexplained",
+        "stencils": "stencils",
+        "alternatives": "alternatives",
+    }
+    return {
+        key: {output: getattr(equation, name) for output, equation in found.items()}
+        for key, name in keys.items()
+    }
+
+
+def _summarise(result: Result) -> Summary:
+    errors, shares = result["held_out_rmse"], result["unexplained"]
+    rows = [
+        [name, f"{errors[name]:.3g}", f"{shares[name]:.2g}", text]
+        for name, text in result["equations"].items()
+    ]
+    facts = {f"LaTeX of {name}": latex for name, latex in result["latex"].items()}
+    for name, stencils in result["stencils"].items():
+        for field, weights in stencils.items():
+            facts[f"stencil of {name} on {field}"] = ", ".join(f"{x:.6g}" for x in weights)
+    advice = "`sympy.sympify` reads the `equations` in result.json."
+    if poor := [name for name, share in shares.items() if share > POOR_FIT]:
+        advice += (
+            f"\nMuch of {', '.join(poor)} is unexplained. Unless that is noise, name more inputs, "
+            "or raise equations.degree or equations.units."
+        )
+    return Summary(
+        facts,
+        advice,
+        {"equations": [["output", "held-out RMSE", "over its spread", "SymPy"], *rows]},
+        {"error against size": partial(_draw_alternatives, result["alternatives"])},
+    )
+
+
+def _draw_alternatives(alternatives: dict[str, list[tuple[int, float]]]) -> Figure:
+    names = list(alternatives)[:MOST_PANELS]
+    columns = min(len(names), 3)
+    rows = -(-len(names) // columns)
+    figure = Figure(figsize=(10, 2.8 * rows), layout="constrained")
+    for index, name in enumerate(names, 1):
+        sizes, errors = zip(*alternatives[name], strict=True)
+        axes = figure.add_subplot(rows, columns, index)
+        axes.plot(sizes[1:], errors[1:], ".", label="best restart of that size")
+        axes.plot(sizes[0], errors[0], "*", markersize=12, label="chosen")
+        axes.set(xlabel="weights and units", ylabel="held-out RMSE")
+        axes.set_yscale("log" if min(errors) > 0 else "linear")
+        axes.set_title(name, parse_math=False)
+        axes.locator_params("x", integer=True)
+    figure.axes[0].legend()
+    return figure
