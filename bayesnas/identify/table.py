@@ -54,15 +54,16 @@ def _too_large(file: Path, size: int) -> UserError:
     )
 
 
-def _check_names(file: Path, names: Sequence[str], present: Sequence[str]) -> None:
+def _check_names(file: Path, names: Sequence[str], present: Sequence[str], lead: str) -> None:
     for name in names:
         if present.count(name) > 1:
             raise UserError(f"{file} has two columns named {name}: rename one.")
         if name not in present:
             listed = ", ".join(repr(other[:40]) for other in present[:20]) or "none"
-            close = difflib.get_close_matches(name, present, n=1)
-            advice = f" Did you mean {close[0]}?" if close else ""
-            raise UserError(f"{file} has no column {name}. Its columns are {listed}.{advice}")
+            folded = {other.lower(): other for other in present if other not in names}
+            close = difflib.get_close_matches(name.lower(), folded, n=1)
+            advice = f" Did you mean {folded[close[0]]}?" if close else ""
+            raise UserError(f"{file} has no column {name}. {lead} {listed}.{advice}")
 
 
 def _read_csv(file: Path, names: Sequence[str]) -> Columns:
@@ -77,7 +78,7 @@ def _read_csv(file: Path, names: Sequence[str]) -> Columns:
     separator = next((mark for mark in SEPARATORS if mark in unquoted), None)
     cells = _cells(file, lines, first, separator or ";")
     header, cells = cells.iloc[0].str.strip().tolist(), cells.iloc[1:]
-    _check_names(file, names, header)
+    _check_names(file, names, header, f"Line {first + 1}, which must be the header, has")
     cells = cells[(cells != "").any(axis=1)]
     chosen = pd.DataFrame({name: cells[header.index(name)].str.strip() for name in names})
     filled = chosen.index[(chosen != "").any(axis=1)]
@@ -141,7 +142,7 @@ def _read_mat(file: Path, names: Sequence[str]) -> Columns:
     try:
         shapes = {name: shape for name, shape, _ in scipy.io.whosmat(file)}
         places = _places(shapes)
-        _check_names(file, names, list(places))
+        _check_names(file, names, list(places), "It has")
         wanted = {places[name][0] for name in names}
         # A small file may be compressed.
         if (size := sum(8 * math.prod(shapes[name]) for name in wanted)) > MAX_BYTES:

@@ -90,8 +90,7 @@ class Networks(nn.Module):
         """Each network's weights and units."""
         return self.free.sum((1, 2)) + (self.kinds != UNUSED).sum(1)
 
-    def chosen(self, which: list[int]) -> "Networks":
-        """A copy of some of the networks."""
+    def copy_of(self, which: list[int]) -> "Networks":
         copy = Networks(len(which), self.kinds.shape[1], self.weight.shape[2])
         copy.load_state_dict({name: value[which] for name, value in self.state_dict().items()})
         return copy

@@ -142,7 +142,7 @@ def _report_variances(observer: Observer, output: str, best: Candidate, problem:
         values = {}
         for polynomial, monomial in variances.nonzero().tolist():
             unit, part = divmod(polynomial - 1, 3)
-            place = f" in {'hpq'[part]}{unit + 1}" if polynomial else ""
+            place = f" (unit {unit + 1}, {'hpq'[part]})" if polynomial else ""
             tag = f"variance/{output}: {problem.monomials.symbolic(monomial)}{place}"
             values[tag] = 1 - 1 / (1 + float(variances[polynomial, monomial]))
         observer.scalars(cycle, values)

@@ -1,7 +1,7 @@
 """The search for one output's equation: batches of restarts, and the choice among them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
@@ -65,7 +65,8 @@ class Restarts:
             parents = [x for x in candidates if x.operations and x.operations <= set(operations)]
             found = sorted(self._with_units(operations, parents[:FINALISTS]), key=_score)
             candidates += found + self._refined([x for x in found[:FINALISTS] if x.operations])
-        return sorted(candidates, key=_score)
+        best, *others = sorted(candidates, key=_score)
+        return [self._on_all_rows(best), *others]
 
     def _polynomials(self) -> list[Candidate]:
         plans = list(product(range(1, self.settings.degree + 1), HEATS)) * POLYNOMIAL_TRIES
@@ -114,6 +115,16 @@ class Restarts:
         fitter.train(STEPS_A_UNIT)
         return self._prune(fitter, [1.0] * len(plans))
 
+    def _on_all_rows(self, chosen: Candidate) -> Candidate:
+        network = chosen.network.copy_of([0])
+        if not self.train.errors(network).isfinite():
+            return chosen
+        fitter = self._fitter(network, self.train)
+        self._loosen(fitter)
+        fitter.train(LAST_STEPS)
+        error = float(self.held_out.errors(network))
+        return replace(chosen, network=network, error=error) if math.isfinite(error) else chosen
+
     def _prune(self, fitter: Fitter, heats: list[float]) -> list[Candidate]:
         networks, cycles = fitter.networks, self.settings.cycles
         # Where terms can stand in for each other, chance and a lower degree break the tie.
@@ -134,7 +145,7 @@ class Restarts:
         scores = self._scores(networks, errors)
         variances = torch.stack(history, 1)
         return [
-            Candidate(networks.chosen([n]), float(errors[n]), float(scores[n]), variances[n])
+            Candidate(networks.copy_of([n]), float(errors[n]), float(scores[n]), variances[n])
             for n in range(len(networks))
         ]
 
