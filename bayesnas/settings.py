@@ -77,12 +77,13 @@ def _holds(value: float, relation: str, bound: float) -> bool:
 
 @dataclass
 class Budget(Checked):
-    """Up to 1, a fraction of the dense network; above 1, a count."""
+    """Up to 1, a fraction of the dense network; above 1, a count, or milliseconds a batch."""
 
     PREFIX = "budget."
 
     params: float | None = setting(None, "parameters: a count, or up to 1 a fraction", above=0)
     macs: float | None = setting(None, "multiply-accumulates a sample, likewise", above=0)
+    latency: float | None = setting(None, "milliseconds a batch on this device, likewise", above=0)
 
 
 @dataclass
@@ -116,6 +117,7 @@ class Pruning(Training):
     cycles: int = setting(10, "rounds of measuring, updating and pruning", least=1, most=10_000)
     warmup: float = setting(0.3, "the share of training before the first cycle", least=0, below=1)
     gate_lr: float = setting(0.1, "the gates' learning rate", least=0)
+    latency_batch: int = setting(8, "samples in the batch that is timed", least=1)
     noise_variance: float = setting(0.01, "with lambda, the curvature is divided by this", above=0)
 
     def __post_init__(self) -> None:

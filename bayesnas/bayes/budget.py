@@ -7,11 +7,13 @@ less than it costs. Each limit has its own `tau`, found by bisection at every cy
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from bayesnas.bayes.priors import Prior, Rounding
+from bayesnas.bayes.quota import Quota
 from bayesnas.bayes.updates import entropy
 from bayesnas.errors import UserError
 
@@ -27,7 +29,6 @@ class Limit:
     size: Callable[[Tensor], float]
     costs: Callable[[Tensor], Tensor]
     target: float
-    strict: bool = True  # whether it outranks the need to keep the network connected
     slack: float = 1.0  # the share of the target that may be left unused
     geometric: bool = False  # whether each cycle takes the same share of what is left
     decimals: int = 0  # in messages
@@ -48,15 +49,20 @@ class Controller(nn.Module):
 
     core: Tensor  # a connected set within the budget; it is never pruned, so one always exists
 
-    def __init__(self, prior: Prior, limits: Sequence[Limit], members: Tensor) -> None:
-        """`members` counts each group's gates. Refuses a budget that cannot be met."""
+    def __init__(
+        self, prior: Prior, limits: Sequence[Limit], members: Tensor, quotas: Sequence[Quota] = ()
+    ) -> None:
+        """`members` counts each group's gates. Refuses a budget that cannot be met.
+
+        `quotas` give way where the network could not otherwise be connected within the limits.
+        """
         super().__init__()
-        self.prior, self.limits, self.members = prior, limits, members
+        self.prior, self.limits, self.members, self.quotas = prior, limits, members, quotas
         everything = torch.ones_like(prior.alive)
         self.dense = [limit.size(everything) for limit in limits]
-        self.register_buffer("core", least := self._cheapest(everything))
+        self.register_buffer("core", least := self._core_at(torch.zeros_like(members), 0))
         for limit in limits:
-            if limit.strict and limit.size(least) > limit.target:
+            if limit.size(least) > limit.target:
                 allowed, smallest = (
                     f"{size:,.{limit.decimals}f}" for size in (limit.target, limit.size(least))
                 )
@@ -71,49 +77,72 @@ class Controller(nn.Module):
         """
         prior, ones = self.prior, torch.ones_like(curvature)
         prices = torch.zeros_like(prior.switch)
+        mean = prior.sum(curvature) / self.members
+        ration = partial(self._ration, mean, [quota.scheduled(progress) for quota in self.quotas])
         for limit, target in zip(self.limits, self._targets(progress), strict=True):
-            prices = self._raise_prices(prices, limit, target, curvature)
+            prices = self._raise_prices(prices, limit, target, curvature, ration)
+        prices, placed = ration(prices)
         temperature = prior.temperatures(prices)
         prior.omega, prior.switch = prior.settled(ones, curvature, temperature)
 
         worth = prior.sum(curvature).double() / (self.members * temperature + 1e-30)
-        order = worth.argsort(stable=True)
-        uncertain = entropy(prior.variance()) > 0
+        order = prior.attainable(worth).argsort(stable=True)
+        uncertain = placed & (entropy(prior.variance()) > 0)
         order = order[uncertain[order].argsort(stable=True)]
-        return self.admit(order[prior.alive[order]], progress), temperature
+        return self.admit(order[prior.alive[order]], progress, mean), temperature
+
+    def _ration(
+        self, curvature: Tensor, quotas: Sequence[Quota], prices: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Add what each overfull pool charges for a place, and say which groups get one."""
+        placed = self.prior.alive
+        for quota in quotas:
+            merit = curvature - prices
+            best = quota.best(merit, placed)
+            prices, placed = prices + quota.price(merit, placed & ~best), best
+        return prices, placed
 
     def _raise_prices(
-        self, prices: Tensor, limit: Limit, target: float, curvature: Tensor
+        self,
+        prices: Tensor,
+        limit: Limit,
+        target: float,
+        curvature: Tensor,
+        ration: Callable[[Tensor], tuple[Tensor, Tensor]],
     ) -> Tensor:
         prior, ones = self.prior, torch.ones_like(curvature)
         costs = limit.costs(prior.alive).to(prices) / self.members
-        if limit.size(prior.alive) <= target or not costs.any():
+        if limit.size(ration(prices)[1]) <= target or not costs.any():
             return prices
         # In these units the answer lies near tau = 1, whatever the scale of the loss.
         costs *= curvature.max().clamp(min=1e-20) / costs[costs > 0].min()
 
         def met(log_tau: float) -> bool:
-            temperature = prior.temperatures(prices + 10**log_tau * costs)
-            _, switch = prior.settled(ones, curvature, temperature)
-            return limit.size(entropy(prior.variance(switch)) > 0) <= target
+            raised, placed = ration(prices + 10**log_tau * costs)
+            _, switch = prior.settled(ones, curvature, prior.temperatures(raised))
+            return limit.size(placed & (entropy(prior.variance(switch)) > 0)) <= target
 
         index = min(bisect_left(_LOG_TAUS, True, key=met), len(_LOG_TAUS) - 1)
         return prices + 10 ** _LOG_TAUS[index] * costs
 
-    def admit(self, worst_first: Tensor, progress: float) -> Tensor:
+    def admit(self, worst_first: Tensor, progress: float, curvature: Tensor) -> Tensor:
         """Keep a connected core, then the best groups for as long as they fit."""
         kept = self.prior.skeleton(worst_first)
         if self.over_budget(kept):
-            kept = self._cheapest(self.prior.alive)
+            cores = partial(self._core_at, curvature)
+            index = bisect_left(_LOG_TAUS, True, key=lambda tau: not self.over_budget(cores(tau)))
+            kept = cores(_LOG_TAUS[min(index, len(_LOG_TAUS) - 1)])
         if self.over_budget(kept):
             kept = self.core.clone()
         self.core = kept.clone()
         targets = self._targets(progress)
         caps = [max(t, limit.size(kept)) for limit, t in zip(self.limits, targets, strict=True)]
+        places = [q.scheduled(progress).most.maximum(q.counts(kept)) for q in self.quotas]
 
         def fits(alive: Tensor) -> bool:
-            sizes = (limit.size(alive) for limit in self.limits)
-            return all(size <= cap for size, cap in zip(sizes, caps, strict=True))
+            sizes = zip((limit.size(alive) for limit in self.limits), caps, strict=True)
+            counts = zip((quota.counts(alive) for quota in self.quotas), places, strict=True)
+            return all(a <= b for a, b in sizes) and all((a <= b).all() for a, b in counts)
 
         roundings, best = self.prior.roundings(worst_first), worst_first.flip(0)
         for _ in range(_MOST_REPRIEVES):
@@ -160,17 +189,20 @@ class Controller(nn.Module):
         return [limit.scheduled(dense, progress) for limit, dense in pairs]
 
     def _falls_short(self, alive: Tensor) -> bool:
-        return all(limit.size(alive) < (1 - limit.slack) * limit.target for limit in self.limits)
+        short = [limit.size(alive) < (1 - limit.slack) * limit.target for limit in self.limits]
+        return bool(short) and all(short)
 
     def over_budget(self, alive: Tensor) -> bool:
-        return any(limit.strict and limit.size(alive) > limit.target for limit in self.limits)
+        return any(limit.size(alive) > limit.target for limit in self.limits)
 
-    def _cheapest(self, alive: Tensor) -> Tensor:
-        costs = torch.zeros_like(self.prior.switch)
+    def _core_at(self, curvature: Tensor, log_tau: float) -> Tensor:
+        """The connected set of most worth less cost. As `tau` grows it becomes the cheapest."""
+        alive, costs = self.prior.alive, torch.zeros(len(curvature), dtype=torch.float64)
         for limit in self.limits:
-            if limit.strict:
-                costs += limit.costs(alive).to(costs) / limit.target
-        order = costs.argsort(descending=True, stable=True)
+            costs += limit.costs(alive).to(costs) / limit.target
+        least = costs[costs > 0].min() if costs.any() else 1
+        merit = curvature / curvature.max().clamp(min=1e-20) - 10**log_tau * costs / least
+        order = merit.argsort(stable=True)
         return self.prior.skeleton(order[alive[order]])
 
 

@@ -95,6 +95,10 @@ class Prior(nn.Module):
         """The fewest groups that must stay, preferring the later ones of `worst_first`."""
         return torch.zeros_like(self.alive)
 
+    def attainable(self, worth: Tensor) -> Tensor:
+        """Each group's worth, lowered to that of the others that it cannot do without."""
+        return worth
+
     def tidy(self, alive: Tensor) -> Tensor:
         """`alive` without the groups that can no longer have an effect."""
         return alive
@@ -136,7 +140,7 @@ class HardPrior(Prior):
         super().__init__(groups)
         self.topology, self.operations = topology, len(topology.arcs)
         edges = {edge: index for index, edge in enumerate(topology.edges)}
-        nodes = range(1 + max(topology.outputs))
+        nodes = range(1 + max(arc.target for arc in topology.arcs))
         for name, values in {
             "edge": [edges[arc] for arc in topology.arcs],
             "source": [arc.source for arc in topology.arcs],
@@ -162,6 +166,10 @@ class HardPrior(Prior):
     def skeleton(self, worst_first: Tensor) -> Tensor:
         order = [index for index in worst_first.tolist() if index < self.operations]
         return self._with_edges(self.topology.skeleton(order))
+
+    def attainable(self, worth: Tensor) -> Tensor:
+        operations, edges = worth.where(self.alive, 0).tensor_split([self.operations])
+        return torch.cat([worth.new_tensor(self.topology.bottlenecks(operations.tolist())), edges])
 
     def tidy(self, alive: Tensor) -> Tensor:
         arcs = alive[: self.operations].nonzero().flatten().tolist()

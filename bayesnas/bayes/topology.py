@@ -1,24 +1,27 @@
 """Which operations of a search space depend on which."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 
 class Arc(NamedTuple):
-    """An operation, by the nodes that it joins. Nodes are numbered in order of computation."""
+    """An operation, by the nodes that it joins. `edge` tells apart edges between the same two."""
 
     source: int
     target: int
+    edge: int = 0
 
 
 @dataclass
 class Topology:
-    """Arcs are listed in order of target. Sets of arcs are sets of their positions."""
+    """Arcs come after all that enter their source. Sets of arcs are sets of their positions."""
 
     arcs: Sequence[Arc]
     inputs: Sequence[int]
     outputs: Sequence[int]
+    optional: Collection[int] = ()  # the inputs and outputs that may be left unconnected
 
     @property
     def edges(self) -> list[Arc]:
@@ -41,13 +44,25 @@ class Topology:
     def connected(self, alive: Iterable[int]) -> bool:
         """Whether every input reaches an output, and every output is reached."""
         arcs = [self.arcs[index] for index in self.useful(alive)]
-        sources, targets = {arc.source for arc in arcs}, {arc.target for arc in arcs}
-        return sources.issuperset(self.inputs) and targets.issuperset(self.outputs)
+        ends = {arc.source for arc in arcs} | {arc.target for arc in arcs}
+        return ends.union(self.optional).issuperset([*self.inputs, *self.outputs])
 
     def skeleton(self, worst_first: Sequence[int]) -> set[int]:
         """Drop arcs in this order wherever the graph stays connected, and return the rest."""
+        if self.connected(()):
+            return set()
         kept = set(worst_first)
         for index in worst_first:
             if self.connected(kept - {index}):
                 kept.remove(index)
         return kept
+
+    def bottlenecks(self, worth: Sequence[float]) -> list[float]:
+        """For each arc, the worth of the weakest arc on the best path through it."""
+        reaching, leaving = dict.fromkeys(self.inputs, inf), dict.fromkeys(self.outputs, inf)
+        pairs = list(zip(self.arcs, worth, strict=True))
+        for (source, target, _), own in pairs:
+            reaching[target] = max(reaching.get(target, -inf), min(own, reaching[source]))
+        for (source, target, _), own in reversed(pairs):
+            leaving[source] = max(leaving.get(source, -inf), min(own, leaving[target]))
+        return [min(own, reaching[arc.source], leaving[arc.target]) for arc, own in pairs]

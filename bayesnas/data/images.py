@@ -48,6 +48,7 @@ def stream_images(files: Sequence[str]) -> tuple[Stream, int]:
         (*_typical_sides(headers), channels),
         dtype,
         converts_colours=True,
+        files=files,
     )
     return stream, zlib.crc32(np.array([header.checksum for header in headers]).tobytes())
 
@@ -62,15 +63,27 @@ def decode(file: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if deep:
             image = Image.fromarray(np.asarray(image, np.float32) / unit)
         else:
-            if image.has_transparency_data:
-                white = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(white, image.convert("RGBA"))
-            image = image.convert("L" if channels == 1 else "RGB")
+            image = _on_white(image, "L" if channels == 1 else "RGB")
         pixels = np.array(ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR))
     sample = torch.from_numpy(pixels).view(height, width, -1).expand(shape)
     if deep and not sample.isfinite().all():
         raise UserError(f"{file} has pixels that are NaN or infinite: mend or remove it.")
     return sample if sample.dtype == dtype else sample / 255
+
+
+def upright(file: str, mode: str) -> Image.Image:
+    """The whole image, on white, in bytes."""
+    with _opened(file) as image:
+        if _is_deep(image):
+            raise UserError(f"{file} has more than 8 bits a channel: use dataset=folder.")
+        return _on_white(ImageOps.exif_transpose(image), mode)
+
+
+def _on_white(image: Image.Image, mode: str) -> Image.Image:
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert(mode)
 
 
 @contextmanager

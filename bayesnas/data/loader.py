@@ -95,9 +95,16 @@ class TrainingLoader(Loader):
         return self.starting_at(0)
 
     def starting_at(self, index: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return self._batches(self.own_rows(index).flatten(), self.batch_size // self.ranks)
+
+    def own_rows(self, index: int) -> Tensor:
+        """Shuffle, and return this rank's samples for each batch from `index` on."""
         order = torch.randperm(len(self.targets))[: len(self) * self.batch_size]
-        own = order.view(len(self), self.ranks, -1)[index:, self.rank]
-        return self._batches(own.flatten(), self.batch_size // self.ranks)
+        return order.view(len(self), self.ranks, -1)[index:, self.rank]
+
+    def with_cutout(self, x: Tensor) -> Tensor:
+        hole = round(self.augmentation.cutout * min(x.shape[2:]))
+        return cut_out(x, hole) if hole else x
 
     def _prepared(self, samples: Tensor) -> Tensor:
         shift = round(self.augmentation.shift * min(samples.shape[1:-1]))
@@ -105,9 +112,7 @@ class TrainingLoader(Loader):
             return super()._prepared(shift_in_time(samples, shift) if shift else samples)
         if shift or self.augmentation.flip:
             samples = shift_and_flip(samples, shift, self.augmentation.flip)
-        x = super()._prepared(samples)
-        hole = round(self.augmentation.cutout * min(x.shape[2:]))
-        return cut_out(x, hole) if hole else x
+        return self.with_cutout(super()._prepared(samples))
 
 
 class Placement(Protocol):

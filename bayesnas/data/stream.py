@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -24,6 +24,7 @@ class Stream:
     sample_shape: tuple[int, ...]  # channels last
     dtype: torch.dtype
     converts_colours: bool = False  # whether `read` can make grey of colour
+    files: Sequence[str] = ()  # by row, where each sample is an image file
 
     @property
     def shape(self) -> tuple[int, ...]:

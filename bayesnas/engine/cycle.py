@@ -7,10 +7,10 @@ from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import update_bn
 
 from bayesnas.bayes.budget import Controller, Limit, keep_uncertain
 from bayesnas.bayes.priors import Prior
+from bayesnas.bayes.quota import Quota
 from bayesnas.bayes.updates import entropy
 from bayesnas.curvature import Gate, gate_curvature
 from bayesnas.engine.observer import CycleReport, State
@@ -50,11 +50,13 @@ class Cycle:
         prior: Prior,
         limits: Sequence[Limit],
         settings: Pruning,
+        quotas: Sequence[Quota] = (),
     ) -> None:
         self.trainer, self.subject, self.prior, self.settings = trainer, subject, prior, settings
         self.measured = trainer.model  # whose outputs the curvature is of
         self.members = prior.sum(torch.ones(self.values().shape))
-        self.controller = None if settings.lambda_ else Controller(prior, limits, self.members)
+        tempers = not settings.lambda_
+        self.controller = Controller(prior, limits, self.members, quotas) if tempers else None
         self.done = torch.tensor(0)
         self.strength = torch.full_like(prior.switch, settings.lambda_ or 0)  # of each penalty
         saved = trainer.saved["cycle"] = nn.ModuleDict({"prior": prior})
@@ -131,7 +133,7 @@ class Cycle:
     def _prune(self, cycle: int) -> CycleReport:
         prior, trainer = self.prior, self.trainer
         gates = self.values().detach().to("cpu", copy=True)
-        batches = self._sample(cycle)
+        batches = self.sample(cycle)
         if self.controller is None:
             curvature = self._measure(cycle, batches)
             prior.update(gates, curvature, self.settings.noise_variance)
@@ -160,7 +162,7 @@ class Cycle:
         self.remove(batches)
         return report
 
-    def _sample(self, cycle: int) -> Sample:
+    def sample(self, cycle: int) -> Sample:
         trainer, hardware, settings = self.trainer, self.trainer.hardware, self.settings
         trainer.seed(2, cycle)
         batches, samples = [], 0
@@ -174,10 +176,7 @@ class Cycle:
     def _measure(self, cycle: int, batches: Sample) -> Tensor:
         trainer, hardware = self.trainer, self.trainer.hardware
         trainer.seed(3, cycle, hardware.rank)
-        with hardware.autocast():
-            # The curvature takes norms as fixed maps, so their statistics must be fresh.
-            update_bn(batches[: (len(batches) + 1) // 2], trainer.model)
-        hardware.share(trainer.model.buffers())
+        trainer.refresh_norms(batches)  # the curvature takes them as fixed maps
         curvature = self.curvature(batches)
         hardware.average([curvature])
         if not curvature.isfinite().all():

@@ -4,10 +4,10 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def loss_of(name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+def loss_of(name: str, outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
     outputs = outputs.float()
     if name == "cross_entropy":
-        return functional.cross_entropy(outputs, targets)
+        return functional.cross_entropy(outputs, targets, label_smoothing=smoothing)
     targets = targets.to(outputs.dtype).view_as(outputs)
     if name == "mse":
         return functional.mse_loss(outputs, targets, reduction="sum") / (2 * len(outputs))

@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 from numpy.random import SeedSequence
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from bayesnas.curvature import Gate
 from bayesnas.engine.hardware import Hardware
@@ -126,6 +127,12 @@ class Trainer:
         scores = self.evaluate(batches) if batches else {}
         self.observer.scalars(self.step, {f"validation/{k}": score for k, score in scores.items()})
         return "".join(f", validation {name} {score:.4f}" for name, score in scores.items())
+
+    def refresh_norms(self, batches: Sequence[Sequence[Tensor]]) -> None:
+        """Set the norms' statistics from the first half of `batches`."""
+        with self.hardware.autocast():
+            update_bn(batches[: (len(batches) + 1) // 2], self.model)
+        self.hardware.share(self.model.buffers())
 
     def another_pass(self) -> Iterator[Sequence[Tensor]]:
         """The batches from their start. Training then goes on where it was."""

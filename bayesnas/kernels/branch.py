@@ -9,16 +9,22 @@ class Step(NamedTuple):
     """`norm(pointwise(depthwise(relu(x))))`, or `norm(x)` if there is no convolution.
 
     The convolutions have no bias. `depthwise` is optional, square, odd and padded to keep the
-    size; `pointwise` is 1x1 at stride 1. Only a branch's sole step may lack a convolution.
+    size; `pointwise` is 1x1 at stride 1. Only a branch's sole step may lack a convolution,
+    and only its last a norm.
     """
 
-    norm: nn.BatchNorm2d
+    norm: nn.BatchNorm2d | None
     pointwise: nn.Conv2d | None = None
     depthwise: nn.Conv2d | None = None
 
     def weights(self) -> list[Tensor]:
         convs = [conv.weight for conv in (self.pointwise, self.depthwise) if conv is not None]
-        return [*convs, self.norm.weight, self.norm.bias] if self.norm.affine else convs
+        norm = self.norm
+        return [*convs, norm.weight, norm.bias] if norm is not None and norm.affine else convs
+
+    @property
+    def affine(self) -> bool:
+        return self.norm is not None and self.norm.affine
 
 
 class Branch(NamedTuple):

@@ -100,7 +100,7 @@ class _FusedSum(torch.autograd.Function):
                     traces[k], (grad, weights[k], lines[k]), input_grads[slot], with_weights
                 )
                 weight_grads += inner
-            if steps and steps[-1].norm.affine:
+            if steps and steps[-1].affine:
                 weight_grads += [grads[k].clone() for grads in norm_grads]
         return None, None, gate_grad, *input_grads, *weight_grads
 

@@ -49,6 +49,7 @@ def _convolve(branches: Sequence[Branch]) -> list[Branch]:
         if branch.convolves:
             x = activated[id(branch.input)]
             for step in branch.steps[:-1]:
+                assert step.norm is not None
                 x = step.norm(_apply(step, x)).relu_()
             branch = Branch(_apply(branch.steps[-1], x), (Step(branch.steps[-1].norm),))
         outputs.append(branch)

@@ -2,85 +2,87 @@
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bayesnas.errors import UserError
-from bayesnas.models.operations import OPERATIONS
+from bayesnas.models.genotype import from_genotype, to_genotype
+from bayesnas.models.links import Cells, Layout, Link, decision_name
+from bayesnas.models.spaces import SPACES
 from bayesnas.settings import MAX_CELLS, MAX_CHANNELS, MAX_NODES
 
 FORMAT = 1
-INPUTS = 2  # nodes 0 and 1 are the outputs of the two cells before
 STEMS = ("small", "imagenet")
 MAX_FILE_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Link:
-    """One operation on the edge from node `source` to node `target`."""
-
-    operation: str
-    source: int
-    target: int
-    variance: float | None = None
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How cells are stacked, and the data that the stack takes."""
-
-    input_shape: tuple[int, ...]
-    classes: int
-    cells: int = 20
-    channels: int = 36
-    stem: str = "small"
-
-    @property
-    def reductions(self) -> tuple[int, int]:
-        return self.cells // 3, 2 * self.cells // 3
+GENOTYPE = "Genotype("
+CIFAR10 = Layout((3, 32, 32), 10)  # what a Genotype is stacked for, until data say otherwise
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The two kinds of cell, each with its links in order of target, and their network."""
+    """The links of each kind of cell in a space, and their network."""
 
-    normal: tuple[Link, ...]
-    reduction: tuple[Link, ...]
+    cells: Cells
     network: Layout
+    space: str = "darts"
     dataset: str | None = None
 
     def __post_init__(self) -> None:
-        for kind, links in self.cells.items():
-            _check_cell(kind, links)
-            object.__setattr__(self, kind, tuple(sorted(links, key=lambda link: link.target)))
-
-    @property
-    def cells(self) -> dict[str, tuple[Link, ...]]:
-        return {"normal": self.normal, "reduction": self.reduction}
-
-    def notation(self) -> dict[str, list[list[tuple[str, int]]]]:
-        """For each kind of cell and inner node, the (operation, source) pairs that enter it."""
-        return {
-            kind: [
-                [(link.operation, link.source) for link in links if link.target == node]
-                for node in range(INPUTS, links[-1].target + 1)
-            ]
+        SPACES[self.space].check(self.cells, self.network)
+        ordered = {
+            kind: tuple(sorted(links, key=lambda link: (link.target, link.source)))
             for kind, links in self.cells.items()
         }
+        object.__setattr__(self, "cells", ordered)
+
+    def notation(self) -> Any:
+        """The cells in their space's usual notation."""
+        return SPACES[self.space].notation(self.cells)
+
+    def keeping(self, variances: dict[tuple[str, str], float]) -> "Architecture":
+        """With only the links whose decision and operation have one of `variances`."""
+
+        def kept(kind: str, link: Link) -> Link | None:
+            variance = variances.get(
+                (decision_name(kind, link.source, link.target), link.operation)
+            )
+            return None if variance is None else replace(link, variance=variance)
+
+        cells = {
+            kind: tuple(filter(None, (kept(kind, link) for link in links)))
+            for kind, links in self.cells.items()
+        }
+        return replace(self, cells=cells)
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "space": "darts", **asdict(self)}, indent=2) + "\n"
+        return json.dumps({"format": FORMAT, "space": self.space, **asdict(self)}, indent=2) + "\n"
+
+    def to_genotype(self) -> str:
+        if self.space != "darts":
+            raise UserError(f"A Genotype is of the DARTS space, not of {self.space}.")
+        return to_genotype(self.cells)
+
+    @staticmethod
+    def from_genotype(text: str, network: Layout = CIFAR10) -> "Architecture":
+        cells = from_genotype(text)
+        if max(map(len, cells.values())) > 2 * MAX_NODES:
+            raise UserError(f"a cell is over the limit of {MAX_NODES} inner nodes")
+        return Architecture(cells, network)
 
     @staticmethod
     def load(path: str | Path) -> "Architecture":
-        """Read an `architecture.json`, or the one in a run folder."""
-        file = Path(path, "architecture.json") if Path(path).is_dir() else Path(path)
+        """Read an `architecture.json`, the one in a run folder, or a file with a Genotype."""
+        file = Path(path)
         try:
+            file = file / "architecture.json" if file.is_dir() else file
             if file.stat().st_size > MAX_FILE_BYTES:
                 raise UserError(f"it is over the limit of {MAX_FILE_BYTES} bytes")
-            return _parse(json.loads(file.read_bytes()))
+            content = file.read_bytes()
+            text = content.decode(json.detect_encoding(content))
+            if GENOTYPE in text and not text.lstrip().startswith("{"):
+                return Architecture.from_genotype(text)
+            return _parse(json.loads(text))
         except OSError as error:
             raise UserError(
                 f"Cannot read {file}: {error.strerror}. Give the architecture.json of a search."
@@ -89,36 +91,26 @@ class Architecture:
             raise UserError(f"{file} is not a valid architecture file: {error}.") from error
 
 
-def _check_cell(kind: str, links: Sequence[Link]) -> None:
-    for index, link in enumerate(links):
-        if link.operation not in OPERATIONS:
-            known = ", ".join(OPERATIONS)
-            raise UserError(f"{kind}[{index}].operation is {link.operation!r}, not one of {known}")
-        if not 0 <= link.source < link.target:
-            raise UserError(f"{kind}[{index}].source must be a node before its target")
-        if link.target < INPUTS:
-            raise UserError(f"{kind}[{index}].target must be an inner node, {INPUTS} or above")
-    targets = {link.target for link in links}
-    if unfed := set(range(INPUTS, max(targets, default=INPUTS) + 1)) - targets:
-        raise UserError(f"{kind} has no link into node {min(unfed)}")
-
-
 def _parse(data: Any) -> Architecture:
     if (version := _field(data, "", "format", int)) != FORMAT:
         raise UserError(f"format is {version}, but this release reads {FORMAT}; upgrade BayesNAS")
-    if (space := _field(data, "", "space", str)) != "darts":
-        raise UserError(f"space is {space!r}, not 'darts'")
-    normal, reduction = (
-        tuple(_link(link, f"{kind}[{i}].") for i, link in enumerate(_field(data, "", kind, list)))
-        for kind in ("normal", "reduction")
-    )
+    if (space := _field(data, "", "space", str)) not in SPACES:
+        raise UserError(f"space is {space!r}, not one of {', '.join(SPACES)}")
+    kinds, last_node = _field(data, "", "cells", dict), max(MAX_NODES + 1, SPACES[space].nodes)
+    cells = {
+        kind: tuple(
+            _link(link, f"cells.{kind}[{index}].", last_node)
+            for index, link in enumerate(_field(kinds, "cells.", kind, list))
+        )
+        for kind in kinds
+    }
     dataset = _field(data, "", "dataset", str) if data.get("dataset") is not None else None
-    return Architecture(normal, reduction, _layout(_field(data, "", "network", dict)), dataset)
+    return Architecture(cells, _layout(_field(data, "", "network", dict)), space, dataset)
 
 
-def _link(data: Any, where: str) -> Link:
+def _link(data: Any, where: str, most: int) -> Link:
     operation = _field(data, where, "operation", str)
-    source, target = (_count(data, where, key, 0, MAX_NODES + 1) for key in ("source", "target"))
+    source, target = (_count(data, where, key, 0, most) for key in ("source", "target"))
     variance = data.get("variance")
     if variance is not None and not (isinstance(variance, int | float) and math.isfinite(variance)):
         raise UserError(f"{where}variance must be a number")

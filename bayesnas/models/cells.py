@@ -1,155 +1,104 @@
-"""Networks stacked from a normal and a reduction cell, as in DARTS."""
+"""The network that an architecture describes."""
 
 from collections.abc import Sequence
-from typing import cast
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from bayesnas.kernels.gated_sum import gated_sum
-from bayesnas.models.architecture import INPUTS, Architecture, Link
-from bayesnas.models.operations import (
-    OPERATIONS,
-    FactorisedReduction,
-    Identity,
-    Projection,
-    State,
-    apply,
-)
+from bayesnas.errors import UserError
+from bayesnas.models.architecture import Architecture
+from bayesnas.models.choice import gating, named_choices
+from bayesnas.models.links import Layout
+from bayesnas.models.operations import Identity
+from bayesnas.models.spaces import SPACES
+from bayesnas.models.spaces.base import conv_norm
 
 
-class Cell(nn.Module):
-    """Each inner node sums the links that enter it; the output concatenates those nodes."""
+class FoundNetwork(nn.Module):
+    """With an auxiliary head, a training pass on several samples returns that head's logits too.
 
-    def __init__(
-        self,
-        links: Sequence[Link],
-        inputs: tuple[int, int],
-        channels: int,
-        *,
-        reduces: bool,
-        after_reduction: bool,
-        affine: bool,
-    ) -> None:
-        super().__init__()
-        self.links, self.reduces = links, reduces
-        self.nodes = range(INPUTS, 1 + max(link.target for link in links))
-        self.width = channels * len(self.nodes)
-        older = FactorisedReduction if after_reduction else Projection
-        self.older = older(inputs[0], channels, affine)
-        self.newer = Projection(inputs[1], channels, affine)
-        self.operations = nn.ModuleDict()
-        for index, link in enumerate(links):
-            build = OPERATIONS[link.operation]
-            self.operations[str(index)] = build(channels, self.stride(link), affine)
-
-    def stride(self, link: Link) -> int:
-        return 2 if self.reduces and link.source < INPUTS else 1
-
-    def forward(self, older: Tensor, newer: Tensor, gates: Tensor | None) -> Tensor:
-        """`gates` is `[1 or batch, link]`."""
-        states = [State(apply(self.older, older)), State(apply(self.newer, newer))]
-        operations = {int(key): operation for key, operation in self.operations.items()}
-        start = 0
-        for node in self.nodes:
-            entering = [i for i in operations if self.links[i].target == node]
-            branches = [operations[i](states[self.links[i].source]) for i in entering]
-            stop = start + len(entering)
-            states.append(
-                State(gated_sum(branches, None if gates is None else gates[:, start:stop]))
-            )
-            start = stop
-        return torch.cat([state.value for state in states[INPUTS:]], dim=1)
-
-
-class CellNetwork(nn.Module):
-    """A stem, cells with reductions at a third and two thirds of the depth, and a classifier."""
-
-    def __init__(self, architecture: Architecture, *, affine: bool) -> None:
-        super().__init__()
-        layout = architecture.network
-        channels, large = layout.channels, layout.stem == "imagenet"
-        self.stem, self.second_stem = _stems(layout.input_shape[0], channels, large)
-        widths = (channels, channels) if large else (3 * channels, 3 * channels)
-        self.cells = cast(list[Cell], nn.ModuleList())
-        after_reduction = large
-        for index in range(layout.cells):
-            reduces = index in layout.reductions
-            channels *= 2 if reduces else 1
-            cell = Cell(
-                architecture.reduction if reduces else architecture.normal,
-                widths,
-                channels,
-                reduces=reduces,
-                after_reduction=after_reduction,
-                affine=affine,
-            )
-            self.cells.append(cell)
-            widths, after_reduction = (widths[1], cell.width), reduces
-        self.classifier = nn.Linear(widths[1], layout.classes)
-
-    def run(self, x: Tensor, gates: Sequence[Tensor | None], tap: int) -> tuple[Tensor, Tensor]:
-        """Return the logits, and the output of cell `tap`."""
-        older = self.stem(x)
-        newer = tapped = self.second_stem(older)
-        for index, (cell, cell_gates) in enumerate(zip(self.cells, gates, strict=True)):
-            older, newer = newer, cell(older, newer, cell_gates)
-            tapped = newer if index == tap else tapped
-        return self.classifier(newer.mean((2, 3))), tapped
-
-
-class FoundNetwork(CellNetwork):
-    """The network that an architecture describes.
-
-    With an auxiliary head, a training pass on several samples returns that head's logits too.
+    The methods after `forward` are those that timm's tools expect.
     """
 
-    def __init__(self, architecture: Architecture, *, auxiliary: bool = False) -> None:
-        super().__init__(architecture, affine=True)
-        self.drop_path = 0.0
-        self.tap = architecture.network.reductions[1]
-        width, classes = self.cells[self.tap].width, architecture.network.classes
-        self.auxiliary = _auxiliary_head(width, classes) if auxiliary else None
+    def __init__(
+        self, architecture: Architecture, *, auxiliary: bool = False, searching: bool = False
+    ) -> None:
+        super().__init__()
+        self.architecture, layout = architecture, architecture.network
+        self.body = SPACES[architecture.space].body(architecture.cells, layout, searching=searching)
+        self.num_features = self.body.width
+        self.reset_classifier(layout.classes)
+        self.drop_path, width = 0.0, self.body.auxiliary_width
+        if auxiliary and width is None:
+            raise UserError(f"Networks of space={architecture.space} have no auxiliary head.")
+        self.auxiliary = _auxiliary_head(width, layout.classes) if auxiliary and width else None
+        self._choices = [choice for _, choice in named_choices(self)]
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        logits, tapped = self.run(x, [self._path_gates(cell, x) for cell in self.cells], self.tap)
+        dropping = self.training and self.drop_path
+        with gating(self._choices, self._path_gates(x)) if dropping else nullcontext():
+            features, tapped = self.body(x)
+        logits = self.forward_head(features)
         # The head's last norm sees one pixel a sample, too few in a batch of one.
         if self.training and self.auxiliary is not None and len(x) > 1:
             return logits, self.auxiliary(tapped)
         return logits
 
-    def _path_gates(self, cell: Cell, x: Tensor) -> Tensor | None:
+    def forward_features(self, x: Tensor) -> Tensor:
+        return self.body(x)[0]
+
+    def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
+        pooled = features.mean((2, 3))
+        return pooled if pre_logits else self.classifier(pooled)
+
+    def get_classifier(self) -> nn.Module:
+        return self.classifier
+
+    def reset_classifier(self, num_classes: int) -> None:
+        self.num_classes = num_classes
+        self.classifier = (
+            nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity()
+        )
+
+    def _path_gates(self, x: Tensor) -> Tensor:
         """Drop-path is a gate for each sample. It spares identities."""
-        if not self.training or not self.drop_path:
-            return None
-        keep = 1 - self.drop_path
-        gates = torch.empty(len(x), len(cell.links), device=x.device).bernoulli_(keep).div_(keep)
-        for index, operation in enumerate(cell.operations.values()):
-            if isinstance(operation, Identity):
-                gates[:, index] = 1
-        return gates
+        operations = [op for choice in self._choices for op in choice.candidates.values()]
+        keep = torch.tensor(
+            [1 if isinstance(op, Identity) else 1 - self.drop_path for op in operations]
+        )
+        keep = keep.to(x.device, non_blocking=True)
+        return keep.expand(len(x), -1).bernoulli() / keep
 
 
-def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int, padding: int) -> nn.Module:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
-
-
-def _stems(inputs: int, channels: int, large: bool) -> tuple[nn.Module, nn.Module]:
-    if not large:
-        return _conv_norm(inputs, 3 * channels, 3, 1, 1), nn.Identity()
-    half = channels // 2
-    first = _conv_norm(inputs, half, 3, 2, 1), nn.ReLU(), _conv_norm(half, channels, 3, 2, 1)
-    return nn.Sequential(*first), nn.Sequential(nn.ReLU(), _conv_norm(channels, channels, 3, 2, 1))
+def space(
+    name: str,
+    input_shape: Sequence[int],
+    classes: int,
+    *,
+    cells: int | None = None,
+    channels: int = 16,
+    nodes: int | None = None,
+    operations: Sequence[str] | None = None,
+    stem: str = "small",
+) -> FoundNetwork:
+    """A built-in space, as a network that has every candidate. What is None is the usual."""
+    if name not in SPACES:
+        raise UserError(f"space={name} is unknown: use one of {', '.join(SPACES)}.")
+    rules = SPACES[name]
+    layout = Layout(tuple(input_shape), classes, cells or rules.supernet_cells, channels, stem)
+    operations = rules.operations if operations is None else operations
+    dense = rules.dense(layout, nodes or rules.nodes, operations)
+    return FoundNetwork(Architecture(dense, layout, name), searching=True)
 
 
 def _auxiliary_head(inputs: int, classes: int) -> nn.Module:
     return nn.Sequential(
         nn.ReLU(),
         nn.AdaptiveAvgPool2d(2),
-        _conv_norm(inputs, 128, 1, 1, 0),
+        conv_norm(inputs, 128, 1, 1, 0),
         nn.ReLU(),
-        _conv_norm(128, 768, 2, 1, 0),
+        conv_norm(128, 768, 2, 1, 0),
         nn.ReLU(),
         nn.Flatten(),
         nn.Linear(768, classes),

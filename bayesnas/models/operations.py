@@ -1,7 +1,7 @@
-"""The candidate operations of the DARTS space, as branches of a `gated_sum`."""
+"""The candidate operations of the built-in spaces, as branches of a `gated_sum`."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,10 @@ class State:
         self.value = value
         self._pooled: dict[tuple[str, int], Tensor] = {}
 
+    @cached_property
+    def activated(self) -> Tensor:
+        return self.value.relu()
+
     def pooled(self, kind: str, stride: int) -> Tensor:
         if (kind, stride) not in self._pooled:
             self._pooled[kind, stride] = pool(self.value, kind, stride)
@@ -33,15 +37,18 @@ class Operation(nn.Module):
 
 
 class Projection(Operation):
-    """ReLU, an optional depthwise convolution, a 1x1 convolution and a norm."""
+    """ReLU, an optional depthwise convolution, a 1x1 convolution and a norm.
+
+    Here and below, there is no norm where `affine` is None.
+    """
 
     def __init__(
-        self, inputs: int, outputs: int, affine: bool, depthwise: nn.Conv2d | None = None
+        self, inputs: int, outputs: int, affine: bool | None, depthwise: nn.Conv2d | None = None
     ) -> None:
         super().__init__()
         self.depthwise = depthwise
         self.pointwise = nn.Conv2d(inputs, outputs, 1, bias=False)
-        self.norm = nn.BatchNorm2d(outputs, affine=affine)
+        self.norm = _norm(outputs, affine)
 
     @property
     def step(self) -> Step:
@@ -51,16 +58,47 @@ class Projection(Operation):
         return Branch(state.value, (self.step,))
 
 
+class Convolution(Operation):
+    """ReLU, a convolution that keeps the size at stride 1, and a norm."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        affine: bool | None,
+        *,
+        kernel: int,
+        stride: int = 1,
+        groups: int = 1,
+        relu: bool = True,
+    ) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, 1, groups, bias=False)
+        self.norm, self.relu = _norm(outputs, affine), relu
+
+    def forward(self, state: State) -> Branch:
+        return Branch(self.conv(state.activated if self.relu else state.value), (Step(self.norm),))
+
+
+class Normalised(Operation):
+    """A norm, then another operation."""
+
+    def __init__(self, channels: int, operation: Operation) -> None:
+        super().__init__()
+        self.norm, self.operation = nn.BatchNorm2d(channels), operation
+
+    def forward(self, state: State) -> Branch:
+        return self.operation(State(gated_sum([Branch(state.value, (Step(self.norm),))])))
+
+
 class Separable(Operation):
     def __init__(
         self, channels: int, stride: int, affine: bool, *, kernel: int, dilation: int, repeats: int
     ) -> None:
         super().__init__()
-        padding = dilation * (kernel // 2)
-        conv = partial(nn.Conv2d, channels, channels, kernel, groups=channels, bias=False)
         strides = [stride] + [1] * (repeats - 1)
         self.layers = nn.ModuleList(
-            Projection(channels, channels, affine, conv(step, padding, dilation))
+            Projection(channels, channels, affine, depthwise(channels, kernel, step, dilation))
             for step in strides
         )
 
@@ -77,8 +115,10 @@ class Pool(Operation):
         self.norm = None if affine else nn.BatchNorm2d(channels, affine=False)
 
     def forward(self, state: State) -> Branch:
-        steps = () if self.norm is None else (Step(self.norm),)
-        return Branch(state.pooled(self.kind, self.stride), steps)
+        return Branch(state.pooled(self.kind, self.stride), (Step(self.norm),))
+
+    def extra_repr(self) -> str:
+        return f"{self.kind}, stride={self.stride}"
 
 
 class Identity(Operation):
@@ -109,6 +149,23 @@ def apply(operation: nn.Module, x: Tensor) -> Tensor:
     return gated_sum([operation(State(x))])
 
 
+def depthwise(channels: int, kernel: int, stride: int = 1, dilation: int = 1) -> nn.Conv2d:
+    padding = dilation * (kernel // 2)
+    return nn.Conv2d(channels, channels, kernel, stride, padding, dilation, channels, bias=False)
+
+
+def _norm(channels: int, affine: bool | None) -> nn.BatchNorm2d | None:
+    return None if affine is None else nn.BatchNorm2d(channels, affine=affine)
+
+
+def _full(channels: int, stride: int, affine: bool, *, kernel: int) -> Operation:
+    if kernel > 1:
+        return Convolution(channels, channels, affine, kernel=kernel, stride=stride)
+    return (
+        Projection(channels, channels, affine) if stride == 1 else _skip(channels, stride, affine)
+    )
+
+
 def _skip(channels: int, stride: int, affine: bool) -> Operation:
     return Identity() if stride == 1 else FactorisedReduction(channels, channels, affine)
 
@@ -123,4 +180,6 @@ OPERATIONS: dict[str, Callable[[int, int, bool], Operation]] = {
     "max_pool_3x3": partial(Pool, kind="max"),
     "avg_pool_3x3": partial(Pool, kind="avg"),
     "skip_connect": _skip,
+    "nor_conv_1x1": partial(_full, kernel=1),
+    "nor_conv_3x3": partial(_full, kernel=3),
 }

@@ -1,79 +1,58 @@
-"""The DARTS supernet: every candidate operation on every edge, each behind a gate."""
+"""A model with a gate on every candidate of its choices, and one on each choice as a whole."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import copy
+from collections import Counter
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayesnas.bayes.groups import Groups
-from bayesnas.bayes.topology import Arc, Topology
 from bayesnas.curvature import Gate
-from bayesnas.errors import UserError
-from bayesnas.models.architecture import INPUTS, Architecture, Layout, Link
-from bayesnas.models.cells import CellNetwork
-from bayesnas.models.operations import OPERATIONS
-
-KINDS = ("normal", "reduction")
+from bayesnas.models.choice import Choice, gating, named_choices
+from bayesnas.models.options import Option, Options
 
 
-class DartsSupernet(CellNetwork):
-    """A cell's gates are one row of `gate`: first its operations', then its edges'.
+class Supernet(nn.Module):
+    """`gate` has the candidates' gates in the model's order, then the choices'.
 
-    The gates at one position in all cells of a kind are a group. Groups are numbered with the
-    operations of both kinds first, then the edges of both.
+    The gates of one option are a group, and so are those of the choices that share a decision.
     """
 
     scale: Tensor
     edge_gates: Tensor
     live_gates: Tensor
 
-    def __init__(
-        self,
-        input_shape: Sequence[int],
-        classes: int,
-        *,
-        cells: int = 8,
-        channels: int = 16,
-        nodes: int = 4,
-        operations: Sequence[str] = tuple(OPERATIONS),
-    ) -> None:
-        if not operations or not len(operations) == len(set(operations) & set(OPERATIONS)):
-            raise UserError(
-                f"space.operations={list(operations)} must list, once each, some of "
-                f"{', '.join(OPERATIONS)}."
-            )
-        edges = [(i, j) for j in range(INPUTS, INPUTS + nodes) for i in range(j)]
-        links = tuple(Link(name, *edge) for edge in edges for name in operations)
-        layout = Layout(tuple(input_shape), classes, cells, channels)
-        super().__init__(Architecture(links, links, layout), affine=False)
-        self.links, self.layout = links, layout
-        self.gate = Gate(cells, len(links) + len(edges))
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.options = model, Options(model)
+        named = [(name, choice) for name, choice in named_choices(model) if choice.candidates]
+        self.names, self.choices = [name for name, _ in named], [choice for _, choice in named]
+        self.members = [Option(name, key) for name, choice in named for key in choice.candidates]
+        sizes = torch.tensor([len(choice.candidates) for choice in self.choices])
+        self.gate = Gate(len(self.members) + len(named))
         # What earlier cycles made of the gates; see `fold`.
         self.register_buffer("scale", torch.ones_like(self.gate.weight))
-        edge_gates = len(links) + torch.arange(len(links)) // len(operations)
+        edge_gates = len(self.members) + torch.repeat_interleave(sizes)
         self.register_buffer("edge_gates", edge_gates, persistent=False)
-        self.remove(torch.ones(len(KINDS) * len(links), dtype=torch.bool))
+        self.register_buffer("live_gates", torch.arange(len(self.members)), persistent=False)
+        self._nodes = Groups(_node_numbers(named).repeat_interleave(sizes))
+        for choice, part in zip(self.choices, self.scale.split([*sizes, len(named)]), strict=False):
+            if choice.scale is not None:  # from an earlier search
+                part.copy_(choice.scale[0])
+                choice.scale = None
 
     def forward(self, x: Tensor) -> Tensor:
-        gates = self.gate() * self.scale
-        products = gates[:, :, : len(self.links)] * gates.index_select(2, self.edge_gates)
-        live = products.flatten(1).index_select(1, self.live_gates)
-        counts = [len(cell.operations) for cell in self.cells]
-        return self.run(x, live.split(counts, dim=1), tap=0)[0]
+        with gating(self.choices, self._factors()):
+            return self.model(x)
 
     def remove(self, alive: Tensor) -> None:
-        """Delete every operation whose group is not alive, weights and all."""
-        rows = alive[: len(KINDS) * len(self.links)].view(len(KINDS), -1).tolist()
-        live = []
-        for index, cell in enumerate(self.cells):
-            for key in list(cell.operations):
-                if rows[cell.reduces][int(key)]:
-                    live.append(index * len(self.links) + int(key))
-                else:
-                    del cell.operations[key]
-        indices = torch.tensor(live, device=self.scale.device)
-        self.register_buffer("live_gates", indices, persistent=False)
+        """Delete every candidate whose group is not alive, weights and all."""
+        kept = self.options.kept(alive)
+        for name, choice in zip(self.names, self.choices, strict=True):
+            for key in [key for key in choice.candidates if (name, key) not in kept]:
+                del choice.candidates[key]
+        live = [index for index, option in enumerate(self.members) if option in kept]
+        self.live_gates = self.edge_gates.new_tensor(live)
 
     def fold(self) -> None:
         """Set the gates to 1 and leave the function as it is."""
@@ -81,56 +60,50 @@ class DartsSupernet(CellNetwork):
             self.scale *= self.gate.weight
             self.gate.weight.fill_(1)
 
-    def balance(self) -> None:
-        """Start each node near unit variance, or identities from later nodes drown the rest."""
-        targets = torch.tensor([link.target for link in self.links], device=self.scale.device)
-        self.scale[:, : len(self.links)] = targets.bincount()[targets].rsqrt()
+    def variances(self) -> Tensor:
+        """Each node's, if its terms were independent and of unit variance."""
+        squares = self.scale.new_zeros(len(self.members))
+        squares[self.live_gates] = self._factors().detach()[0].square()
+        return self._nodes.sum(squares)
+
+    def balance(self, variances: Tensor | float = 1.0) -> None:
+        """Rescale the nodes to these `variances`.
+
+        Otherwise identities from later nodes drown the rest at first, and later a node that has
+        lost operations fades, and so loses more.
+        """
+        now = self.variances()
+        factors = (variances / now).sqrt().where(now > 1e-12, 1)
+        self.scale[: len(self.members)] *= self._nodes.spread(factors)
 
     def groups(self) -> Groups:
-        operations = len(self.links)
-        edges = self.gate.weight.shape[1] - operations
-        rows = [
-            [
-                *range(cell.reduces * operations, (cell.reduces + 1) * operations),
-                *range(
-                    2 * operations + cell.reduces * edges,
-                    2 * operations + (cell.reduces + 1) * edges,
-                ),
-            ]
-            for cell in self.cells
-        ]
-        return Groups(torch.tensor(rows))
+        number = self.options.number
+        edges = {name: len(number) + index for index, name in enumerate(self.options.edges)}
+        index = [*(number[member] for member in self.members), *(edges[n] for n in self.names)]
+        return Groups(torch.tensor(index))
 
-    def topology(self) -> Topology:
-        """Both kinds of cell as one graph. Every inner node is an output, through the concat."""
-        nodes = self.links[-1].target + 1
-        starts = [0, nodes]
-        return Topology(
-            [
-                Arc(start + link.source, start + link.target)
-                for start in starts
-                for link in self.links
-            ],
-            inputs=[start + node for start in starts for node in range(INPUTS)],
-            outputs=[start + node for start in starts for node in range(INPUTS, nodes)],
-        )
+    def ungated(self) -> nn.Module:
+        """A copy of the model that computes the same on its own."""
+        model = copy.deepcopy(self.model)
+        live = [choice for _, choice in named_choices(model) if choice.candidates]
+        parts = self._factors().detach().split([len(choice.candidates) for choice in live], dim=1)
+        for choice, part in zip(live, parts, strict=True):
+            choice.scale = part.clone()
+        return model
 
-    def group_names(self) -> list[str]:
-        operations = [f"{link.source}-{link.target}/{link.operation}" for link in self.links]
-        edges = list(dict.fromkeys(f"{link.source}-{link.target}/edge" for link in self.links))
-        return [
-            f"{kind}/{name}" for names in (operations, edges) for kind in KINDS for name in names
-        ]
+    def _factors(self) -> Tensor:
+        gates = self.gate() * self.scale
+        products = gates[:, : len(self.members)] * gates.index_select(1, self.edge_gates)
+        return products.index_select(1, self.live_gates)
 
-    def derive(self, alive: Tensor, variances: Tensor, layout: Layout) -> Architecture:
-        """The architecture made of the operations that are alive."""
-        count = len(self.links)
-        normal, reduction = (
-            tuple(
-                replace(link, variance=float(variances[start + i]))
-                for i, link in enumerate(self.links)
-                if alive[start + i]
-            )
-            for start in (0, count)
-        )
-        return Architecture(normal, reduction, layout)
+
+def _node_numbers(named: list[tuple[str, Choice]]) -> Tensor:
+    """The sum that each choice is a term of. Every copy of a cell has sums of its own."""
+    numbers: dict[object, int] = {}
+    copies: Counter[str] = Counter()
+    nodes = []
+    for name, choice in named:
+        copies[name] += 1
+        place = (choice.edge.cell, choice.edge.target) if choice.edge else name
+        nodes.append(numbers.setdefault((place, copies[name]), len(numbers)))
+    return torch.tensor(nodes)

@@ -6,10 +6,12 @@ from bayesnas.lazy import lazy_exports
 from bayesnas.settings import Budget, Network
 
 if TYPE_CHECKING:
-    from bayesnas.models.supernet import DartsSupernet
+    from bayesnas.models.cells import space
+    from bayesnas.models.choice import Choice
     from bayesnas.search.pipeline import search
 
-__all__ = ["Budget", "DartsSupernet", "Network", "search"]
+__all__ = ["Budget", "Choice", "Network", "search", "space"]
 __getattr__ = lazy_exports(
-    __name__, {"DartsSupernet": "bayesnas.models.supernet", "search": ".pipeline"}
+    __name__,
+    {"Choice": "bayesnas.models.choice", "search": ".pipeline", "space": "bayesnas.models.cells"},
 )

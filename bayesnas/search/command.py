@@ -1,6 +1,8 @@
 """A search from a named data set to a run folder."""
 
 import shlex
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -8,9 +10,10 @@ from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.data.stems import stem_for
 from bayesnas.engine.hardware import Hardware
-from bayesnas.models.architecture import INPUTS, Layout
-from bayesnas.models.operations import OPERATIONS
-from bayesnas.models.supernet import DartsSupernet
+from bayesnas.errors import UserError
+from bayesnas.models.cells import space
+from bayesnas.models.links import Layout
+from bayesnas.models.spaces.darts import INPUTS
 from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.summary import Summary
@@ -20,39 +23,47 @@ from bayesnas.search.settings import SearchCommand
 
 def run(settings: SearchCommand) -> None:
     dataset = load_dataset(settings.dataset, settings.data_root)
-    layout = Layout(dataset.full_shape, len(dataset.classes), stem=stem_for(dataset.full_shape))
-    hardware, space = Hardware(settings), settings.space
+    classes = len(dataset.classes)
+    data = Layout(dataset.full_shape, classes, stem=stem_for(dataset.full_shape))
+    hardware = Hardware(settings)
     hardware.seed(settings.seed)
-    supernet = DartsSupernet(
-        dataset.shape,
-        len(dataset.classes),
-        cells=space.cells,
-        channels=space.channels,
-        nodes=space.nodes,
-        operations=tuple(OPERATIONS) if space.operations is None else space.operations,
-    )
+    shape = {"input_shape": dataset.shape, "classes": classes, "stem": stem_for(dataset.shape)}
+    model = space(**shape | settings.space.given())
     batches, validation, _ = make_loaders(dataset, settings.batch_size, hardware, cutout=0)
-    search = Search(supernet, batches, settings, hardware, layout)
+    search = Search(model, batches, settings, hardware, data)
     folder = RunFolder("search", settings, dataset.fingerprint)
 
     def store(found: SearchResult) -> Result:
+        assert found.architecture is not None
         architecture = replace(found.architecture, dataset=dataset.name)
         folder.write("architecture.json", architecture.to_json().encode())
-        return {"params": found.params, "macs": found.macs, "cell": architecture.notation()}
+        result = {"params": found.params, "macs": found.macs, "cell": architecture.notation()}
+        with suppress(UserError):  # few cells fit one
+            result["genotype"] = architecture.to_genotype()
+        return result
 
     work = partial(search.run, validation=validation)
     execute(folder, hardware, work, store, partial(_summarise, folder, settings))
 
 
 def _summarise(folder: RunFolder, settings: SearchCommand, result: Result) -> Summary:
-    rows = {
-        f"{kind} {node}": ", ".join(f"{operation}({source})" for operation, source in links)
-        for kind, nodes in result["cell"].items()
-        for node, links in enumerate(nodes, INPUTS)
-    }
+    rows = _cell_rows(settings.space.name, result)
     rows["to train"] = f"{result['params']:,} parameters, {result['macs']:,} MACs"
     arguments = [f"arch={folder.path / 'architecture.json'}"]
     if settings.data_root:
         arguments.append(f"data_root={settings.data_root}")
     command = f"python -m bayesnas.train {shlex.join(arguments)}"
     return Summary(rows, f"Next, train it (add preset=quick for a trial):\n  {command}")
+
+
+def _cell_rows(space: str, result: Result) -> dict[str, str]:
+    if space == "darts":
+        return {
+            f"{kind} {node}": ", ".join(f"{operation}({source})" for operation, source in links)
+            for kind, nodes in result["cell"].items()
+            for node, links in enumerate(nodes, INPUTS)
+        }
+    if space == "tree":
+        blocks = sorted(Counter(map(len, result["cell"].values())).items())
+        return {"blocks": ", ".join(f"{count} with {paths} of 9 paths" for paths, count in blocks)}
+    return {"cell": result["cell"]}

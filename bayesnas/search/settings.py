@@ -15,17 +15,26 @@ from bayesnas.settings import (
     with_default,
 )
 
-DEFAULT_PARAMS = 3.4e6
+OWN_FINETUNE = 0.25
 
 
 @dataclass
 class SearchSettings(Pruning):
-    """Budgets bound the `network` that will be trained, not the supernet."""
+    """In a built-in space, budgets bound the `network` that will be trained, not the supernet."""
 
     epochs: int = with_default(Pruning, "epochs", 2)
     lr: float = with_default(Pruning, "lr", 0.1)
-    network: Network = field(default_factory=lambda: Network(cells=20, channels=36))
-    weightless: int = setting(3, "operations without weights in a cell, under a budget", least=0)
+    network: Network = field(default_factory=Network)
+    weightless: int | None = setting(
+        None, "the most operations without weights in a cell; else one for 5 edges", least=0
+    )
+    fan_in: int | None = setting(None, "the most operations into a node; 2 in a Genotype", least=1)
+    finetune: float | None = setting(
+        None,
+        "the share of training after the last cycle; else 0, or 0.25 for your own model",
+        least=0,
+        below=1,
+    )
 
 
 @dataclass
@@ -34,16 +43,20 @@ class Space(Checked):
 
     PREFIX = "space."
 
-    name: str = setting("darts", "set by space=NAME", choices=("darts",))
-    cells: int = setting(8, "cells in the supernet", least=3, most=MAX_CELLS)
+    name: str = setting("darts", "set by space=NAME", choices=("darts", "tree", "nasbench201"))
+    cells: int | None = setting(
+        None, "cells in the supernet; else 8, 54 or 6", least=3, most=MAX_CELLS
+    )
     channels: int = setting(16, "its first cell's channels", least=4, most=MAX_CHANNELS)
-    nodes: int = setting(4, "inner nodes in a cell", least=1, most=MAX_NODES)
-    operations: list[str] | None = setting(None, "the candidates on each edge; else all seven")
+    nodes: int | None = setting(
+        None, "a cell's nodes after its inputs; else 4 or 3", least=1, most=MAX_NODES
+    )
+    operations: list[str] | None = setting(None, "the candidates on each edge; else the usual ones")
 
 
 @dataclass
 class SearchCommand(SearchSettings, Command):
-    """Find a normal and a reduction cell for a data set. The default budget is 3.4 M parameters."""
+    """Find the cells of a network for a data set. The usual budget is 3.4 M parameters."""
 
     dataset: Data = field(default_factory=lambda: Data(validation=0.0, size=32))
     space: Space = field(default_factory=Space)

@@ -7,6 +7,7 @@ from functools import partial
 from bayesnas.data.dataset import Dataset
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
+from bayesnas.data.photos import with_photo_training
 from bayesnas.data.scores import held_out_scores
 from bayesnas.data.stems import stem_for
 from bayesnas.engine.hardware import Hardware
@@ -19,6 +20,7 @@ from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.origin import inherit_data
 from bayesnas.runs.summary import Summary
 from bayesnas.train.pipeline import CellTrainer
+from bayesnas.train.recipes import MOBILE
 from bayesnas.train.settings import TrainCommand
 from bayesnas.uncertainty.calibration import calibrate
 from bayesnas.uncertainty.summary import with_calibration
@@ -32,14 +34,21 @@ def run(settings: TrainCommand) -> None:
     if settings.dataset.name is None:
         raise UserError(f"{settings.arch} names no data set: give dataset=NAME.")
     settings.dataset = inherit_data(settings.dataset, settings.arch)
-    dataset = load_dataset(settings.dataset, settings.data_root)
+    settings = settings.following(architecture.space, settings.dataset.name)
+    photos = settings.dataset.name == "imagenet" and settings.dataset.augment
+    data = replace(settings.dataset, memory=0) if photos else settings.dataset
+    dataset = load_dataset(data, settings.data_root)
     layout = replace(architecture.network, input_shape=dataset.shape, classes=len(dataset.classes))
     if dataset.shape != architecture.network.input_shape:
         layout = replace(layout, stem=stem_for(dataset.shape))
+    if architecture.space == "darts" and dataset.name == "imagenet" != architecture.dataset:
+        layout = replace(layout, **MOBILE)
     architecture = replace(architecture, network=layout, dataset=dataset.name)
 
     hardware = Hardware(settings)
+    assert settings.batch_size is not None
     loaders = make_loaders(dataset, settings.batch_size, hardware, cutout=settings.cutout)
+    loaders = with_photo_training(loaders) if photos else loaders
     trainer = CellTrainer(architecture, loaders.train, settings, hardware)
     folder = RunFolder("train", settings, architecture.to_json() + dataset.fingerprint)
 

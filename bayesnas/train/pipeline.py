@@ -35,7 +35,7 @@ def train(architecture: Architecture, batches: Batches, **settings: Any) -> Trai
 
 class CellTrainer(Trainer):
     model: FoundNetwork
-    settings: TrainSettings
+    settings: Any  # `TrainSettings` in which nothing is left open
 
     def __init__(
         self,
@@ -44,19 +44,27 @@ class CellTrainer(Trainer):
         settings: TrainSettings,
         hardware: Hardware,
     ) -> None:
+        settings = settings.following(architecture.space, architecture.dataset)
         layout = replace(architecture.network, **settings.network.given())
         self.architecture = replace(architecture, network=layout)
         hardware.seed(settings.seed)
-        model = FoundNetwork(self.architecture, auxiliary=settings.auxiliary > 0)
+        model = FoundNetwork(self.architecture, auxiliary=bool(settings.auxiliary))
         super().__init__(model, batches, settings, hardware)
 
+    @property
+    def decay(self) -> float:
+        factor = self.settings.lr_decay
+        return factor ** (self.step // len(self.batches)) if factor else super().decay
+
     def objective(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        self.model.drop_path = self.settings.drop_path * self.step / self.total
-        if self.model.auxiliary is None or len(inputs) == 1:
-            return super().objective(inputs, targets)
+        settings = self.settings
+        self.model.drop_path = settings.drop_path * self.step / self.total
         outputs = self.model(inputs)
-        main, auxiliary = (loss_of(self.settings.loss, logits, targets) for logits in outputs)
-        return main + self.settings.auxiliary * auxiliary, outputs[0]
+        heads = (outputs,) if isinstance(outputs, Tensor) else outputs
+        main, *others = (
+            loss_of(settings.loss, head, targets, settings.smoothing) for head in heads
+        )
+        return main + settings.auxiliary * others[0] if others else main, heads[0]
 
     def run(self, observer: Observer, validation: Batches | None = None) -> TrainResult:
         self.observer = observer

@@ -1,26 +1,45 @@
-"""The settings for training a found architecture. The defaults are DARTS's recipe for CIFAR-10."""
+"""The settings for training a found architecture."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from bayesnas.settings import Command, Network, Training, setting, with_default
+from bayesnas.train.recipes import recipe
 
 
 @dataclass
 class TrainSettings(Training):
     """`network` overrides the depth and width that the architecture was searched for."""
 
-    epochs: int = with_default(Training, "epochs", 600)
+    # Until `following` has filled them in, None stands for the published recipe's value.
+    epochs: int | None = with_default(Training, "epochs", None)  # type: ignore[assignment]
+    lr: float | None = with_default(Training, "lr", None)  # type: ignore[assignment]
+    weight_decay: float | None = with_default(Training, "weight_decay", None)  # type: ignore[assignment]
+    lr_decay: float | None = setting(
+        None, "multiplies lr after each epoch; 0 for the cosine", least=0, most=1
+    )
     network: Network = field(default_factory=Network)
-    drop_path: float = setting(0.2, "the chance of dropping a path, at the end", least=0, below=1)
-    auxiliary: float = setting(0.4, "the weight of the auxiliary head's loss", least=0)
+    drop_path: float | None = setting(
+        None, "the chance of dropping a path, at the end", least=0, below=1
+    )
+    auxiliary: float | None = setting(None, "the weight of the auxiliary head's loss", least=0)
+    smoothing: float | None = setting(None, "label smoothing", least=0, below=1)
+
+    def following(self, space: str, dataset: str | None) -> Self:
+        usual: dict[str, Any] = recipe(space, dataset)
+        unset = {item.name for item in fields(self)} - self.given().keys()
+        return replace(self, **{name: usual[name] for name in unset & usual.keys()})
 
 
 @dataclass
 class TrainCommand(TrainSettings, Command):
-    """Train the network of an architecture.json, by default on the data it was searched on."""
+    """Train the network of an architecture.json, by default on the data it was searched on.
 
-    batch_size: int = with_default(Command, "batch_size", 128)
-    arch: str | None = setting(None, "an architecture.json, or the run folder of a search")
+    A training setting that is null follows the published recipe for the space and the data.
+    """
+
+    batch_size: int | None = with_default(Command, "batch_size", None)  # type: ignore[assignment]
+    arch: str | None = setting(None, "an architecture.json, a search's folder, or a Genotype file")
     cutout: float | None = setting(
         None, "the hole's side over the image's; else 0.5 for photos", least=0, most=1
     )

@@ -3,7 +3,7 @@ epochs: 1
 cycles: 6
 curvature_samples: 256
 dataset:
-  limit: 25000
+  limit: 20000
   size: 16
 space:
-  cells: 5
+  cells: 6

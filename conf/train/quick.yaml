@@ -6,7 +6,7 @@ drop_path: 0
 auxiliary: 0
 cutout: 0
 dataset:
-  limit: 15000
+  limit: 12000
 network:
-  cells: 5
+  cells: 6
   channels: 16

@@ -37,7 +37,7 @@ def test_tensorboard_shows_the_search(searched):
     sizes = [event.value for event in board.Scalars("size/params")]
     assert sizes == sorted(sizes, reverse=True) and sizes[-1] == result(searched)["params"]
     assert len(board.Images("cell")) == len(sizes) == 3
-    link = Architecture.load(searched).normal[0]
+    link = Architecture.load(searched).cells["normal"][0]
     variances = board.Scalars(f"variance/normal/{link.source}-{link.target}/{link.operation}")
     assert variances[-1].value == pytest.approx(link.variance)
 

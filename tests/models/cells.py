@@ -1,4 +1,5 @@
-from bayesnas.models.architecture import Architecture, Link
+from bayesnas.models.architecture import Architecture
+from bayesnas.models.links import Link
 
 SEP, DIL, MAX, SKIP = "sep_conv_3x3", "dil_conv_3x3", "max_pool_3x3", "skip_connect"
 
@@ -10,4 +11,5 @@ def two_to_a_node(*pairs):
 def darts_v2(layout):
     normal = (SEP, 0), (SEP, 1), (SEP, 0), (SEP, 1), (SEP, 1), (SKIP, 0), (SKIP, 0), (DIL, 2)
     reduction = (MAX, 0), (MAX, 1), (SKIP, 2), (MAX, 1), (MAX, 0), (SKIP, 2), (SKIP, 2), (MAX, 1)
-    return Architecture(two_to_a_node(*normal), two_to_a_node(*reduction), layout)
+    cells = {"normal": two_to_a_node(*normal), "reduction": two_to_a_node(*reduction)}
+    return Architecture(cells, layout)

@@ -8,9 +8,10 @@ from torch.testing import assert_close
 
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_params
-from bayesnas.models.architecture import Architecture, Layout
-from bayesnas.models.cells import FoundNetwork
-from bayesnas.models.supernet import DartsSupernet
+from bayesnas.models.architecture import Architecture
+from bayesnas.models.cells import FoundNetwork, space
+from bayesnas.models.links import Layout
+from bayesnas.models.supernet import Supernet
 from tests.models.cells import darts_v2
 from tools.benchmarks.plain_supernet import parameter_pairs, plain_copy
 
@@ -34,7 +35,7 @@ def test_darts_v2_has_the_published_parameter_count(layout, params):
 @pytest.mark.parametrize(("shape", "channels"), [((3, 16, 16), 16), ((1, 9, 7), 5)])
 def test_the_supernet_equals_the_plain_one_in_float64(shape, channels):
     torch.manual_seed(0)
-    tuned = DartsSupernet(shape, 10, cells=3, channels=channels)
+    tuned = Supernet(space("darts", shape, 10, cells=3, channels=channels))
     torch.nn.init.uniform_(tuned.gate.weight, 0.2, 0.6)
     plain, x, y = plain_copy(tuned).double(), torch.randn(4, *shape), torch.arange(4)
     outputs = tuned(x), plain(x.double())
@@ -47,7 +48,7 @@ def test_the_supernet_equals_the_plain_one_in_float64(shape, channels):
 
 def test_removed_operations_are_gone_and_act_as_gates_at_zero():
     torch.manual_seed(0)
-    masked = DartsSupernet((1, 8, 8), 3, cells=4, channels=4)
+    masked = Supernet(space("darts", (1, 8, 8), 3, cells=4, channels=4))
     torch.nn.init.uniform_(masked.gate.weight, 0.2, 0.6)
     cut, groups, x = copy.deepcopy(masked), masked.groups(), torch.randn(3, 1, 8, 8)
     alive = torch.rand(groups.count) < 0.5
@@ -56,7 +57,8 @@ def test_removed_operations_are_gone_and_act_as_gates_at_zero():
     cut.fold()
     cut.remove(alive)
     assert_close(cut(x), masked(x))
-    assert sum(len(cell.operations) for cell in cut.cells) == groups.spread(alive)[:, :98].sum()
+    assert_close(cut.eval().ungated()(x), cut(x))
+    assert sum(len(c.candidates) for c in cut.choices) == groups.spread(alive)[: 4 * 98].sum()
 
 
 def test_a_found_network_trains_as_its_float64_form_does():
@@ -91,13 +93,16 @@ def test_an_architecture_file_reads_back(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda a: a.pop("reduction"), "reduction is missing"),
+        (lambda a: a["cells"].pop("reduction"), "reduction is missing"),
         (lambda a: a.update(format=2), "format is 2"),
-        (lambda a: a.update(normal=[]), "normal has no link into node 2"),
-        (lambda a: a["normal"][3].update(operation="conv"), r"normal\[3\].operation"),
-        (lambda a: a["normal"][1].update(source=2), r"normal\[1\].source"),
-        (lambda a: a["normal"][1].update(target="2"), r"normal\[1\].target"),
-        (lambda a: a["normal"][0].update(target=7), "no link into node 6"),
+        (lambda a: a["cells"].update(normal=[]), "normal has no link into node 2"),
+        (lambda a: a["cells"]["normal"][3].update(operation="conv"), r"normal\[3\].operation"),
+        (lambda a: a["cells"]["normal"][1].update(source=2), r"normal\[1\].source"),
+        (lambda a: a["cells"]["normal"][1].update(target="2"), r"normal\[1\].target"),
+        (lambda a: a["cells"]["normal"][0].update(target=7), "no link into node 6"),
+        (lambda a: a["cells"]["normal"].append(a["cells"]["normal"][0]), r"normal\[8\] repeats"),
+        (lambda a: a["cells"].update(other=[]), "cells.other is not a cell"),
+        (lambda a: a.update(space="nasnet"), "space is 'nasnet'"),
         (lambda a: a["network"].update(cells=10**9), "network.cells"),
         (lambda a: a["network"].update(input_shape=[3]), "network.input_shape"),
     ],

@@ -15,9 +15,10 @@ from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.trainer import Trainer
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
-from bayesnas.models.architecture import Layout
 from bayesnas.models.cells import FoundNetwork
-from bayesnas.search import Budget, DartsSupernet, search
+from bayesnas.models.links import Layout
+from bayesnas.models.supernet import Supernet
+from bayesnas.search import Budget, search, space
 from bayesnas.search.pipeline import Search
 from bayesnas.search.settings import SearchSettings
 from bayesnas.settings import Data, Network, Training
@@ -47,7 +48,7 @@ def counted(architecture):
 
 
 def untrained_search(nodes, **changes):
-    supernet = DartsSupernet((1, 9, 8), 3, cells=4, channels=4, nodes=nodes)
+    supernet = space("darts", (1, 9, 8), 3, cells=4, channels=4, nodes=nodes)
     checked = SearchSettings(network=NETWORK, **changes)
     return Search(supernet, [None], checked, Hardware(checked))
 
@@ -67,7 +68,7 @@ def rough(shape, dead):
 )
 def test_budgeted_cells_are_connected_and_never_too_large(seed, nodes, dead, measure, slack):
     torch.manual_seed(seed)
-    size = untrained_search(nodes).costs[measure]
+    size = getattr(untrained_search(nodes).target.costs, measure)
     limit = size.base + slack * int(size.costs.sum())
     run = untrained_search(nodes, budget=Budget(**{measure: limit}))
     for progress in (0.5, 1):
@@ -75,9 +76,9 @@ def test_budgeted_cells_are_connected_and_never_too_large(seed, nodes, dead, mea
             rough(run.supernet.scale.shape, dead), progress
         )
         assert run.prior.variance().isfinite().all()
-    found = run.supernet.derive(run.prior.alive, run.prior.variance(), run.layout)
-    assert is_connected(found.normal, nodes) and is_connected(found.reduction, nodes)
-    assert counted(found) == {name: cost(run.prior.alive) for name, cost in run.costs.items()}
+    found = run.architecture()
+    assert all(is_connected(links, nodes) for links in found.cells.values())
+    assert counted(found) == run.target.sizes(run.prior.alive)
     assert counted(found)[measure] <= limit
 
 
@@ -90,12 +91,12 @@ def test_cells_pruned_as_published_are_connected(seed, nodes, dead):
         run.prior.update(*(rough(run.supernet.scale.shape, dead) for _ in range(2)), 0.01)
         run.prior.alive = keep_uncertain(run.prior)
         assert run.prior.variance().isfinite().all()
-    found = run.supernet.derive(run.prior.alive, run.prior.variance(), run.layout)
-    assert is_connected(found.normal, nodes) and is_connected(found.reduction, nodes)
+    found = run.architecture()
+    assert all(is_connected(links, nodes) for links in found.cells.values())
 
 
 def test_an_impossible_budget_is_refused_with_the_least_size():
-    least = untrained_search(2).costs["params"].base
+    least = untrained_search(2).target.costs.params.base
     with pytest.raises(UserError, match=f"smallest network has {least:,}"):
         untrained_search(2, budget=Budget(params=least - 1))
 
@@ -104,7 +105,7 @@ def test_the_python_api_goes_from_a_loader_to_an_accurate_network(digits, tmp_pa
     monkeypatch.chdir(tmp_path)
     (everything,) = Loader(digits, digits.train, 10_000)
     loader = DataLoader(TensorDataset(*everything), 64, shuffle=True)
-    supernet = DartsSupernet((1, 8, 8), 10, cells=3, channels=8, nodes=2)
+    supernet = space("darts", (1, 8, 8), 10, cells=3, channels=8, nodes=2)
     before, random_state = copy.deepcopy(supernet.state_dict()), torch.get_rng_state()
     options = {"budget": Budget(params=0.4), "epochs": 1, "cycles": 3, "network": NETWORK}
 
@@ -125,7 +126,7 @@ def test_regression_and_multi_label_targets_are_learned(loss, digits):
     ((images, labels),) = Loader(digits, digits.train, 10_000)
     targets = torch.stack([labels % 2, labels > 4], dim=1).float()
     loader = DataLoader(TensorDataset(images, targets), 64, shuffle=True)
-    supernet = DartsSupernet((1, 8, 8), 2, cells=3, channels=8, nodes=1)
+    supernet = space("darts", (1, 8, 8), 2, cells=3, channels=8, nodes=1)
     options = {"loss": loss, "epochs": 3, "lr": 0.05}
     found = search(supernet, loader, budget=Budget(macs=0.7), network=NETWORK, cycles=2, **options)
     outputs = train(found.architecture, loader, auxiliary=0, **options).model(images)
@@ -152,16 +153,16 @@ class OneIterator:
 
 def test_measuring_does_not_disturb_a_loader_with_one_iterator(digits):
     batches = list(Loader(digits, digits.train, 16))[:4]
-    supernet = DartsSupernet((1, 8, 8), 10, cells=3, channels=4, nodes=1)
+    supernet = space("darts", (1, 8, 8), 10, cells=3, channels=4, nodes=1)
     options = {"epochs": 1, "cycles": 2, "warmup": 0, "network": NETWORK}
     runs = (search(supernet, loader, **options) for loader in (batches, OneIterator(batches)))
-    torch.testing.assert_close(*(run.supernet.state_dict() for run in runs), rtol=0, atol=0)
+    torch.testing.assert_close(*(run.model.state_dict() for run in runs), rtol=0, atol=0)
 
 
 def test_a_last_batch_of_one_sample_trains():
     loader = DataLoader(TensorDataset(torch.randn(5, 1, 8, 8), torch.arange(5)), 4)
     model = train(darts_v2(Layout((1, 8, 8), 5, cells=3, channels=4)), loader, epochs=1).model
-    assert model.stem[1].num_batches_tracked == 2
+    assert model.body.stem[1].num_batches_tracked == 2
 
 
 def test_mixed_precision_trains_in_bfloat16(digits):
@@ -182,7 +183,7 @@ def test_mixed_precision_trains_in_bfloat16(digits):
 def test_factored_ranks_a_trained_supernets_gates_as_exact_does(digits):
     torch.manual_seed(0)
     supernet, training = (
-        DartsSupernet((1, 8, 8), 10, cells=3, channels=8),
+        Supernet(space("darts", (1, 8, 8), 10, cells=3, channels=8)),
         Training(epochs=2, lr=0.1),
     )
     supernet.balance()
@@ -201,7 +202,8 @@ def test_factored_ranks_a_trained_supernets_gates_as_exact_does(digits):
 
 def test_exact_gate_curvature_through_the_cpu_kernels_matches_autograd_in_float64():
     torch.manual_seed(0)
-    supernet, x = DartsSupernet((1, 5, 6), 3, cells=3, channels=4, nodes=2), torch.randn(2, 1, 5, 6)
+    supernet = Supernet(space("darts", (1, 5, 6), 3, cells=3, channels=4, nodes=2))
+    x = torch.randn(2, 1, 5, 6)
     supernet.balance()
     actual = gate_curvature(supernet, [(x, torch.zeros(2).long())], method="exact")["gate.weight"]
     oracle = copy.deepcopy(supernet).double().eval()
@@ -212,5 +214,5 @@ def test_exact_gate_curvature_through_the_cpu_kernels_matches_autograd_in_float6
         ]
         jacobian, p = torch.stack(grads), row.detach().softmax(0)
         hessian = p.diag() - p.outer(p)
-        wanted += torch.einsum("aij,ab,bij->ij", jacobian, hessian, jacobian) / len(x)
+        wanted += torch.einsum("ai,ab,bi->i", jacobian, hessian, jacobian) / len(x)
     torch.testing.assert_close(actual, wanted.float(), rtol=1e-3, atol=1e-6 * wanted.max().item())

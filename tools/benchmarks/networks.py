@@ -7,9 +7,10 @@ import torch
 from torch.nn import functional
 
 from bayesnas.curvature import gate_curvature, hessian_diagonal
-from bayesnas.models.architecture import Architecture, Layout
-from bayesnas.models.cells import FoundNetwork
-from bayesnas.models.supernet import DartsSupernet
+from bayesnas.models.architecture import Architecture
+from bayesnas.models.cells import FoundNetwork, space
+from bayesnas.models.links import Layout
+from bayesnas.models.supernet import Supernet
 from tools.benchmarks.timing import relative_error
 
 SHAPE = 3, 16, 16
@@ -30,10 +31,13 @@ def curvature(estimate, method, model, inputs):
 
 def cases():
     torch.manual_seed(0)
-    supernet = DartsSupernet(SHAPE, 10, cells=3, channels=8, nodes=2)
+    supernet = Supernet(space("darts", SHAPE, 10, cells=3, channels=8, nodes=2))
     supernet.balance()
-    links = supernet.links[::2]
-    found = FoundNetwork(Architecture(links, links, Layout(SHAPE, 10, cells=3, channels=12)))
+    cells = {kind: links[::2] for kind, links in supernet.model.architecture.cells.items()}
+    found = FoundNetwork(Architecture(cells, Layout(SHAPE, 10, cells=3, channels=12)))
+    for name in ("tree", "nasbench201"):
+        other = Supernet(space(name, SHAPE, 10, cells=3, channels=8))
+        yield f"{name} supernet gradients", other, gradients, torch.float32
     yield "supernet gradients", supernet, gradients, torch.float32
     yield "found network gradients", found, gradients, torch.float32
     yield "found network gradients", found, gradients, torch.bfloat16

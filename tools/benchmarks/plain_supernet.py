@@ -82,7 +82,7 @@ class PlainCell(nn.Module):
 class PlainSupernet(nn.Module):
     def __init__(self, inputs=3, classes=10, cells=8, channels=16):
         super().__init__()
-        self.gates = nn.Parameter(torch.ones(cells, 14 * 7 + 14))
+        self.gates = nn.Parameter(torch.ones(cells * 14 * (7 + 1)))
         stem = nn.Conv2d(inputs, 3 * channels, 3, padding=1, bias=False)
         self.stem = nn.Sequential(stem, nn.BatchNorm2d(3 * channels))
         self.cells = nn.ModuleList()
@@ -95,7 +95,8 @@ class PlainSupernet(nn.Module):
         self.classifier = nn.Linear(widths[1], classes)
 
     def forward(self, x):
-        weights = self.gates[:, :98].view(-1, 14, 7) * self.gates[:, 98:, None]
+        operations, edges = self.gates.tensor_split([len(self.cells) * 14 * 7])
+        weights = operations.view(-1, 14, 7) * edges.view(-1, 14, 1)
         older = newer = self.stem(x)
         for cell, cell_weights in zip(self.cells, weights, strict=True):
             older, newer = newer, cell(older, newer, cell_weights)
@@ -103,13 +104,13 @@ class PlainSupernet(nn.Module):
 
 
 def parameter_pairs(plain, tuned):
-    """Each parameter of the plain supernet, with its counterpart in `DartsSupernet`."""
+    """Each parameter of the plain supernet, with its counterpart in the package's."""
     others = [parameter for parameter in tuned.parameters() if parameter is not tuned.gate.weight]
     return list(zip(plain.parameters(), [tuned.gate.weight, *others], strict=True))
 
 
 def plain_copy(tuned):
-    layout = tuned.layout
+    layout = tuned.model.architecture.network
     plain = PlainSupernet(layout.input_shape[0], layout.classes, layout.cells, layout.channels)
     with torch.no_grad():
         for mine, theirs in parameter_pairs(plain, tuned):

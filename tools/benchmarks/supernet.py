@@ -6,7 +6,8 @@ import torch
 from torch.nn import functional
 
 from bayesnas.curvature import gate_curvature
-from bayesnas.models.supernet import DartsSupernet
+from bayesnas.models.cells import space
+from bayesnas.models.supernet import Supernet
 from tools.benchmarks.plain_supernet import parameter_pairs, plain_copy
 from tools.benchmarks.timing import in_new_process, median_seconds, peak_megabytes, relative_error
 
@@ -27,7 +28,7 @@ TOLERANCES = {"output error": 1e-4, "gradient error": 1e-2}
 def setup(shape, device):
     torch.manual_seed(0)
     sample = 3, shape.pixels, shape.pixels
-    tuned = DartsSupernet(sample, 10, cells=shape.cells, channels=shape.channels)
+    tuned = Supernet(space("darts", sample, 10, cells=shape.cells, channels=shape.channels))
     torch.nn.init.uniform_(tuned.gate.weight, 0.3, 0.6)
     inputs, targets = torch.randn(shape.batch, *sample), torch.randint(10, (shape.batch,))
     return tuned.to(device), inputs.to(device), targets.to(device)

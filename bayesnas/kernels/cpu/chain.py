@@ -57,7 +57,7 @@ class Chain:
                 norm = self.norms[i - 1]
                 weight_grad, bias_grad, line = norm.backward(dots.sum(0, keepdim=True))
                 upstream = grad, norm.scale.repeat(len(grad), 1), line
-                if self.steps[i - 1].norm.affine:
+                if self.steps[i - 1].affine:
                     weight_grads[:0] = [weight_grad[0], bias_grad[0]]
         return grad, weight_grads
 

@@ -1,0 +1,126 @@
+import copy
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from bayesnas.errors import UserError
+from bayesnas.graph.capture import capture
+from bayesnas.graph.cost import count_macs, count_params
+from bayesnas.search import Budget, Choice, Network, search
+from tools.benchmarks import made_up_tasks
+
+
+def convs(width=8):
+    return {f"k{k}": nn.Conv1d(width, width, k, padding=k // 2) for k in (1, 3, 9)}
+
+
+class Signals(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.stem, self.head = nn.Conv1d(2, 8, 1), nn.Conv1d(8, 1, 1)
+        self.blocks = nn.ModuleList(Choice(convs(), **options) for _ in range(3))
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(x)
+
+
+@pytest.fixture(scope="module")
+def delayed():
+    """The target is the input four steps earlier."""
+    inputs = torch.randn(24, 32, 2, 16, generator=torch.Generator().manual_seed(0))
+    return [(x, nn.functional.pad(x[:, :1], (4, -4))) for x in inputs]
+
+
+def run(model, batches, **options):
+    return search(model, batches, loss="mse", lr=0.02, clip=1.0, cycles=4, **options)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("task", made_up_tasks.TASKS)
+def test_the_operation_that_a_task_needs_is_found(task):
+    assert made_up_tasks.found(task, seed=0) == [task]
+
+
+def test_a_one_dimensional_model_comes_back_trained_within_its_budget(delayed):
+    model, (inputs, targets) = Signals(), delayed[0]
+    before = copy.deepcopy(model.state_dict())
+    found = run(model, delayed, budget=Budget(params=800), epochs=6)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert sorted(sum(found.chosen.values(), [])) == ["k1", "k1", "k9"]  # noqa: RUF017
+    assert (found.params, found.macs) == (count_params(found.model), count_macs(found.model, inputs))
+    assert (found.model(inputs) - targets).square().mean() < 0.05
+    assert_close(capture(found.model, inputs).module()(inputs), found.model(inputs))
+
+
+def test_optional_choices_vanish_and_named_ones_decide_together(delayed):
+    found = run(Signals(optional=True), delayed, budget=Budget(params=650), epochs=4)
+    assert sorted(found.chosen.values()) == [[], [], ["k9"]]
+    assert found.model(delayed[0][0]).shape == delayed[0][1].shape
+    shared = run(Signals(name="all", most=2), delayed)
+    assert [list(block.candidates) for block in shared.model.blocks] == [shared.chosen["all"]] * 3
+    assert len(shared.chosen["all"]) == 2
+
+
+def test_the_published_algorithm_keeps_to_a_choices_limit(delayed):
+    found = run(Signals(), delayed, lambda_=1e-4, curvature="diagonal", epochs=1)
+    assert [len(kept) for kept in found.chosen.values()] == [1, 1, 1]
+
+
+def test_shared_weights_never_break_the_budget(delayed):
+    model = Signals()
+    model.blocks[1].candidates["k9"] = model.blocks[0].candidates["k9"]
+    found = run(model, delayed, budget=Budget(params=900), epochs=1)
+    assert found.params == count_params(found.model) <= 900
+
+
+def test_a_candidate_that_works_in_place_leaves_the_others_input_alone():
+    x = torch.randn(4, 3)
+    assert_close(Choice({"a": nn.ReLU(inplace=True), "b": nn.Identity()})(x), x.relu() + x)
+    assert (x < 0).any()
+
+
+def test_a_latency_budget_drops_the_candidate_that_is_slow(delayed, monkeypatch):
+    clock = [0.0]
+
+    def tick():
+        clock[0] += 1e-4
+        return clock[0]
+
+    class Slow(nn.Conv1d):
+        def forward(self, x):
+            clock[0] += 0.01
+            return super().forward(x)
+
+    monkeypatch.setattr(time, "perf_counter", tick)
+    model = Signals()
+    for block in model.blocks:
+        block.candidates["k9"] = Slow(8, 8, 9, padding=4)
+    found = run(model, delayed, budget=Budget(latency=15), epochs=4)
+    assert [kept for (kept,) in found.chosen.values()].count("k9") == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (nn.Conv1d(2, 1, 1), {}, "holds no Choice"),
+        (Choice({"a": nn.Conv1d(2, 1, 1), "b": nn.Conv1d(2, 1, 3)}), {}, "tensors of one shape"),
+        (Choice({"a": Choice(convs())}), {}, "holds another"),
+        (nn.Sequential(Choice(convs(), name="x"), Choice({"a": nn.Tanh()}, name="x")), {}, "differ"),
+        (Choice(convs()), {}, "does not fit inputs"),
+        (Signals(), {"budget": Budget(params=100)}, "smallest network has 249"),
+        (Signals(), {"network": Network(cells=3)}, "for the built-in spaces"),
+    ],
+)
+def test_a_mistake_is_named(model, options, message, delayed):
+    with pytest.raises(UserError, match=message):
+        run(model, delayed, **options)
