@@ -118,6 +118,7 @@ class Pruning(Training):
     warmup: float = setting(0.3, "the share of training before the first cycle", least=0, below=1)
     gate_lr: float = setting(0.1, "the gates' learning rate", least=0)
     latency_batch: int = setting(8, "samples in the batch that is timed", least=1)
+    pull: float = setting(0.3, "how far a cycle moves gates to their posterior mean", least=0)
     noise_variance: float = setting(0.01, "with lambda, the curvature is divided by this", above=0)
 
     def __post_init__(self) -> None:

@@ -59,6 +59,7 @@ class Cycle:
         self.controller = Controller(prior, limits, self.members, quotas) if tempers else None
         self.done = torch.tensor(0)
         self.strength = torch.full_like(prior.switch, settings.lambda_ or 0)  # of each penalty
+        self._pull = 0.0  # for each step
         saved = trainer.saved["cycle"] = nn.ModuleDict({"prior": prior})
         saved.register_buffer("done", self.done)
         saved.register_buffer("strength", self.strength)
@@ -79,6 +80,8 @@ class Cycle:
         self.resume()
         until = trainer.total if until is None else until
         start = since + self.settings.warmup * (until - since)
+        trainer.gates_from = start  # gates that learn before the weights do favour shortcuts
+        self._pull = self.settings.pull * cycles / max(until - start, cycles)
         for cycle in range(int(self.done) + 1, cycles + 1):
             device = trainer.hardware.device
             shrink = partial(
@@ -108,8 +111,15 @@ class Cycle:
         return curvature
 
     def shrink(self, prior: Prior, strength: Tensor) -> None:
-        """The penalty's step, which follows each of the loss's."""
-        prior.shrink(self.values(), self.rate(self.settings.gate_lr) * strength)
+        """The penalty's step, which follows each of the loss's.
+
+        Under a budget it is a share of the Newton step `T / h`, which is 1 less the variance. A
+        gradient step would depend on the loss's scale, and can drive a whole network to zero.
+        """
+        if self.controller is None:
+            prior.shrink(self.values(), self.rate(self.settings.gate_lr) * strength)
+        else:
+            prior.shrink(self.values(), self._pull * (1 - prior.switch))
 
     def rate(self, lr: float) -> float:
         """Momentum lengthens the loss's steps, and the penalty's must match."""
@@ -143,8 +153,7 @@ class Cycle:
             # The entropy's threshold has a meaning only for gates at 1.
             self.subject.fold()
             curvature = self.irreplaceable(self._measure(cycle, batches), batches)
-            alive, temperature = self.controller.decide(curvature, cycle / self.settings.cycles)
-            self.strength.copy_(temperature)
+            alive, _ = self.controller.decide(curvature, cycle / self.settings.cycles)
         variance = prior.variance()
         report = CycleReport(
             cycle,

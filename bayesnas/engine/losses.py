@@ -1,4 +1,4 @@
-"""The losses, each a mean over samples, scaled as `bayesnas.curvature` assumes."""
+"""The losses, each a mean over samples and outputs, so that one learning rate suits any shape."""
 
 from torch import Tensor
 from torch.nn import functional
@@ -10,9 +10,8 @@ def loss_of(name: str, outputs: Tensor, targets: Tensor, smoothing: float = 0.0)
         return functional.cross_entropy(outputs, targets, label_smoothing=smoothing)
     targets = targets.to(outputs.dtype).view_as(outputs)
     if name == "mse":
-        return functional.mse_loss(outputs, targets, reduction="sum") / (2 * len(outputs))
-    total = functional.binary_cross_entropy_with_logits(outputs, targets, reduction="sum")
-    return total / len(outputs)
+        return functional.mse_loss(outputs, targets) / 2
+    return functional.binary_cross_entropy_with_logits(outputs, targets)
 
 
 def accuracy_of(name: str, outputs: Tensor, targets: Tensor) -> Tensor | None:

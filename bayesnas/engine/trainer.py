@@ -51,6 +51,7 @@ class Trainer:
         self.model, self.batches, self.settings = model, batches, settings
         self.hardware, self.gate_lr, self.observer = hardware, gate_lr, Observer()
         self.step, self.total = 0, settings.epochs * len(batches)
+        self.gates_from = 0.0  # the step before which gates stay as they are
         self.saved = nn.ModuleDict({"model": model})  # what checkpoints hold, with the momenta
         self._stream: Iterator[Sequence[Tensor]] | None = None
         self._recent: list[Tensor] = []
@@ -79,12 +80,8 @@ class Trainer:
         self.parameters = list(named.values())
         weights = [p for p in self.parameters if p not in gates]
         groups = [
-            {
-                "params": weights,
-                "peak": self.settings.lr,
-                "weight_decay": self.settings.weight_decay,
-            },
-            {"params": [p for p in self.parameters if p in gates], "peak": self.gate_lr},
+            {"params": weights, "weight_decay": self.settings.weight_decay},
+            {"params": [p for p in self.parameters if p in gates]},
         ]
         self.optimizer = torch.optim.SGD(groups, momentum=self.settings.momentum, fused=True)
         for name, parameter in named.items():
@@ -182,8 +179,9 @@ class Trainer:
             self.hardware.average([*grads, figures, votes])
             stop = bool(votes)
         norm = nn.utils.clip_grad_norm_(self.parameters, self.settings.clip, foreach=True)
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * self.decay
+        weights, gates = self.optimizer.param_groups
+        weights["lr"] = self.settings.lr * self.decay
+        gates["lr"] = self.gate_lr * self.decay * (self.step >= self.gates_from)
         self.optimizer.step()
         self._recent.append(torch.cat([figures, norm[None]]))
         return stop

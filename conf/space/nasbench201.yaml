@@ -1,1 +1,6 @@
-name: nasbench201
+# @package _global_
+space:
+  name: nasbench201
+epochs: 1
+dataset:
+  size: 16

@@ -63,7 +63,10 @@ def test_a_cell_moves_to_imagenet_and_into_timm(searched, photos, tmp_path):
     assert events(run).Scalars("train/lr")[0].value == pytest.approx(0.1 * 0.97)
 
     register("found_cell", run)
-    model, images = timm.create_model("found_cell", pretrained=True).eval(), torch.rand(2, 3, 80, 90)
+    model, images = (
+        timm.create_model("found_cell", pretrained=True).eval(),
+        torch.rand(2, 3, 80, 90),
+    )
     config = timm.data.resolve_model_data_config(model)
     mean, std = (torch.tensor(config[key]).view(3, 1, 1) for key in ("mean", "std"))
     exported = torch.export.load(run / "model.pt2").module()

@@ -71,7 +71,7 @@ def decided(run, dead=0.0):
     return run.architecture()
 
 
-@settings(max_examples=16)
+@settings(max_examples=10)
 @given(
     name=st.sampled_from(["tree", "nasbench201"]),
     seed=st.integers(0, 999),

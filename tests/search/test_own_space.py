@@ -57,7 +57,10 @@ def test_a_one_dimensional_model_comes_back_trained_within_its_budget(delayed):
     found = run(model, delayed, budget=Budget(params=800), epochs=6)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert sorted(sum(found.chosen.values(), [])) == ["k1", "k1", "k9"]  # noqa: RUF017
-    assert (found.params, found.macs) == (count_params(found.model), count_macs(found.model, inputs))
+    assert (found.params, found.macs) == (
+        count_params(found.model),
+        count_macs(found.model, inputs),
+    )
     assert (found.model(inputs) - targets).square().mean() < 0.05
     assert_close(capture(found.model, inputs).module()(inputs), found.model(inputs))
 
@@ -115,7 +118,11 @@ def test_a_latency_budget_drops_the_candidate_that_is_slow(delayed, monkeypatch)
         (nn.Conv1d(2, 1, 1), {}, "holds no Choice"),
         (Choice({"a": nn.Conv1d(2, 1, 1), "b": nn.Conv1d(2, 1, 3)}), {}, "tensors of one shape"),
         (Choice({"a": Choice(convs())}), {}, "holds another"),
-        (nn.Sequential(Choice(convs(), name="x"), Choice({"a": nn.Tanh()}, name="x")), {}, "differ"),
+        (
+            nn.Sequential(Choice(convs(), name="x"), Choice({"a": nn.Tanh()}, name="x")),
+            {},
+            "differ",
+        ),
         (Choice(convs()), {}, "does not fit inputs"),
         (Signals(), {"budget": Budget(params=100)}, "smallest network has 249"),
         (Signals(), {"network": Network(cells=3)}, "for the built-in spaces"),

@@ -14,7 +14,7 @@ from bayesnas.data.dataset import Dataset, Split
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import TrainingLoader
 from bayesnas.data.sources import PHOTOS
-from bayesnas.models.supernet import DartsSupernet
+from bayesnas.models.cells import space
 from bayesnas.settings import Data
 from tools.benchmarks.timing import in_new_process, median_seconds, peak_megabytes
 
@@ -63,7 +63,7 @@ def share_of_a_step(device):
         Dataset("noise", [], split, None, None, *moments, PHOTOS, shape, shape), BATCH, device
     )
     batch = median_seconds(lambda: sum(1 for _ in loader), device, 3, warmups=1) / len(loader)
-    model = DartsSupernet(shape, CLASSES).to(device, memory_format=torch.channels_last)
+    model = space("darts", shape, CLASSES).to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, fused=True)
     inputs, targets = next(iter(loader))
 

@@ -19,7 +19,9 @@ def run(device):
     dataset = load_dataset(Data("cifar10", limit=6400, size=16))
     supernet = Supernet(space("darts", dataset.shape, len(dataset.classes), cells=5))
     supernet.balance()
-    trainer = Trainer(supernet, TrainingLoader(dataset, 64, device), settings, hardware, gate_lr=0.1)
+    trainer = Trainer(
+        supernet, TrainingLoader(dataset, 64, device), settings, hardware, gate_lr=0.1
+    )
     trainer.train()
     batches = list(Loader(dataset, dataset.train.subset(slice(512)), 64, device))
     trainer.refresh_norms(batches)

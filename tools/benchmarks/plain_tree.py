@@ -31,7 +31,9 @@ class Fork(nn.Module):
     def forward(self, x):
         x = self.first(x)
         if self.split:
-            return torch.cat([f(half) for f, half in zip(self.branches, x.chunk(2, 1), strict=True)], 1)
+            return torch.cat(
+                [f(half) for f, half in zip(self.branches, x.chunk(2, 1), strict=True)], 1
+            )
         return sum(branch(x) for branch in self.branches) / len(self.branches)
 
 
