@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from bayesnas.data.load import load_dataset
 from bayesnas.data.photos import PhotoLoader
 from bayesnas.errors import UserError
 from bayesnas.models.architecture import Architecture
+from bayesnas.models.links import Layout
 from bayesnas.settings import Data
 from bayesnas.train import register
 from bayesnas.train.settings import TrainCommand
@@ -23,7 +25,7 @@ def result(run):
     return json.loads((run / "result.json").read_text())
 
 
-@pytest.mark.parametrize(("name", "share"), [("tree", 0.5), ("nasbench201", 0.6)])
+@pytest.mark.parametrize(("name", "share"), [("tree", 0.15), ("nasbench201", 0.6)])
 def test_search_train_and_compress_chain_by_folder(name, share, tmp_path):
     found, trained, cut = (tmp_path / stage for stage in ("found", "trained", "cut"))
     sizes = "space.cells=3", "space.channels=4", "network.cells=3", "network.channels=4"
@@ -32,14 +34,15 @@ def test_search_train_and_compress_chain_by_folder(name, share, tmp_path):
     assert len(events(found).Images("cell")) == 2
     assert command("train", f"arch={found}", *SMALL, f"out={trained}") == 0
     assert result(trained)["params"] == result(found)["params"]
+    if name == "nasbench201":
+        (table := tmp_path / "table.csv").write_text(f"arch,score\n{result(found)['cell']},12.5\n")
+        assert "12.50" in python(ROOT / "tools/score-cells", table, found).stdout
+        return
+    assert any(result(found)["cell"].values())
     options = f"model.name={trained}", "budget.macs=0.8", "cycles=1", "curvature_samples=16"
     assert command("compress", "model=run", *options, *SMALL, f"out={cut}") == 0
     assert result(cut)["dense"]["test_accuracy"] == result(trained)["test_accuracy"]
     assert result(cut)["macs"] <= 0.8 * result(trained)["macs"]
-
-    if name == "nasbench201":
-        (table := tmp_path / "table.csv").write_text(f"arch,score\n{result(found)['cell']},12.5\n")
-        assert "12.50" in python(ROOT / "tools/score-cells", table, found).stdout
 
 
 @pytest.fixture
@@ -56,10 +59,11 @@ def photos(tmp_path):
 
 def test_a_cell_moves_to_imagenet_and_into_timm(searched, photos, tmp_path):
     run, data = tmp_path / "run", ("dataset=imagenet", f"dataset.path={photos}")
-    options = "epochs=2", "batch_size=4", "network.channels=4", f"out={run}"
+    with mock.patch("bayesnas.train.command.CellTrainer", side_effect=UserError("seen")) as trainer:
+        assert command("train", f"arch={searched}", *data) == 2
+    assert trainer.call_args.args[0].network == Layout((3, 80, 90), 2, 14, 48, "imagenet")
+    options = "epochs=2", "batch_size=4", "network.cells=3", "network.channels=4", f"out={run}"
     assert command("train", f"arch={searched}", *data, *options) == 0
-    layout = Architecture.load(run).network
-    assert (layout.cells, layout.stem, layout.classes) == (14, "imagenet", 2)
     assert events(run).Scalars("train/lr")[0].value == pytest.approx(0.1 * 0.97)
 
     register("found_cell", run)

@@ -95,7 +95,9 @@ def test_an_own_model_by_import_path_leaves_its_weights_file_alone(tmp_path):
 def test_a_network_that_train_made(tmp_path):
     links = (Link("dil_conv_3x3", 0, 2), Link("max_pool_3x3", 1, 2))
     arch, run = tmp_path / "cells.json", tmp_path / "trained"
-    arch.write_text(Architecture({"normal": links, "reduction": links}, Layout((1, 8, 8), 10, 3, 8)).to_json())
+    arch.write_text(
+        Architecture({"normal": links, "reduction": links}, Layout((1, 8, 8), 10, 3, 8)).to_json()
+    )
     small = "dataset.limit=256", "epochs=1"
     assert command("train", f"arch={arch}", "dataset=digits", *small, f"out={run}") == 0
     result = result_of(tmp_path / "small", "model=run", f"model.name={run}", *small, "cycles=1")

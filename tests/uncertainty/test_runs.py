@@ -98,7 +98,9 @@ def test_it_is_left_out_if_it_cannot_be_had(validation, macs, samples, reason):
 
 def test_a_trained_cell_is_calibrated(tmp_path):
     links, arch = (Link("max_pool_3x3", 0, 2), Link("skip_connect", 1, 2)), tmp_path / "cells.json"
-    arch.write_text(Architecture({"normal": links, "reduction": links}, Layout((1, 8, 8), 10, 3, 4)).to_json())
+    arch.write_text(
+        Architecture({"normal": links, "reduction": links}, Layout((1, 8, 8), 10, 3, 4)).to_json()
+    )
     small = "dataset=digits", "dataset.limit=128", "epochs=1"
     assert command("train", f"arch={arch}", *small, f"out={tmp_path / 'run'}") == 0
     assert 'alt="reliability"' in (tmp_path / "run/report.html").read_text()

@@ -56,6 +56,6 @@ def run(device, seeds=SEEDS):
             architecture = find_cell(how, dataset, seed, device)
             params, accuracy = retrain(architecture, dataset, seed, device)
             own.append(100 * accuracy)
-            yield {"cell": architecture.notation(), "case": f"{how}, seed {seed}", "params": params, "validation %": own[-1]}
+            yield {"case": f"{how}, seed {seed}", "params": params, "validation %": own[-1]}
     ours, chance = map(statistics.mean, scores.values())
     yield {"case": "mean, less random's", "validation %": ours - chance, "ok": ours > chance}

@@ -125,8 +125,8 @@ class Block(nn.Module):
             return
         choice = partial(Choice, optional=True)
         squeeze = Normalised(inputs, Convolution(inputs, channels, None, kernel=1, relu=False))
-        self.edges["in"] = choice(
-            {"conv": squeeze}, name=f"{kind}/in", edge=Edge(kind, -1, 0, False)
+        self.edges["squeeze"] = choice(
+            {"conv": squeeze}, name=f"{kind}/squeeze", edge=Edge(kind, -1, 0, False)
         )
         for link in links:
             width = channels // 2 if link.source == SPLIT else channels
@@ -139,15 +139,15 @@ class Block(nn.Module):
             )
         expand = Normalised(channels, Projection(channels, 4 * channels, True))
         last = Edge(kind, MERGED, MERGED + 1, True)
-        self.edges["out"] = choice({"conv": expand}, name=f"{kind}/out", edge=last)
+        self.edges["expand"] = choice({"conv": expand}, name=f"{kind}/expand", edge=last)
 
     def forward(self, x: Tensor) -> Tensor:
         shortcut = x if self.stride == 1 else functional.avg_pool2d(x, 2, ceil_mode=True)
         if self.gained:
             shortcut = functional.pad(shortcut, (0, 0, 0, 0, 0, self.gained))
-        if not self._has("in"):
+        if not self._has("squeeze"):
             return shortcut
-        return self.edges["out"](self._below(0, self.edges["in"](x))) + shortcut
+        return self.edges["expand"](self._below(0, self.edges["squeeze"](x))) + shortcut
 
     def _has(self, edge: str) -> bool:
         return edge in self.edges and len(self.edges[edge].candidates) > 0
