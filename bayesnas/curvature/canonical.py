@@ -1,13 +1,17 @@
 """Rewrite a captured graph into the forms that the rules expect."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from bayesnas.curvature.horizon import nothing_to_limit
 from bayesnas.curvature.rules import RULES, operator_name
+from bayesnas.curvature.rules.recurrent import measured_pass
+from bayesnas.graph.recurrent import split_recurrent
 
 aten = torch.ops.aten
 
@@ -19,11 +23,15 @@ _RESHAPES: dict[Any, Any] = {
 }
 
 
-def canonical(program: ExportedProgram) -> ExportedProgram:
-    """The program with nothing done in place, all arguments given, and no half precision."""
+def canonical(program: ExportedProgram, horizon: int | None = None) -> ExportedProgram:
+    """The program with nothing done in place, recurrent layers split into passes, all arguments
+    given, and no half precision.
+    """
     if not all(_make_functional(node) for node in _calls(program) if _mutates(node)):
         # Right for any aliasing, but it takes longer than the capture did.
         program = program.run_decompositions({})
+    if not split_recurrent(program.graph, partial(measured_pass, horizon)) and horizon is not None:
+        raise nothing_to_limit()
     for node in _calls(program):
         node.target = _RESHAPES.get(node.target, node.target)
         if node.target is aten._native_batch_norm_legit_no_training.default:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnas.curvature.hessian import hessian_diagonal
+from bayesnas.curvature.horizon import check_horizon, limited
 from bayesnas.curvature.loss import OutputHessian
 from bayesnas.curvature.stream import (
     Batches,
@@ -48,6 +49,7 @@ def gate_curvature(
     *,
     sigma: float = 1.0,
     generator: torch.Generator | None = None,
+    horizon: int | None = None,
 ) -> dict[str, Tensor]:
     """`hessian_diagonal` for the weight of every `Gate` in `model`.
 
@@ -55,6 +57,7 @@ def gate_curvature(
     nothing: the gradient of a sample's copy of a gate is that sample's `sum(v a)`.
     """
     estimator = Estimator(method, OutputHessian(loss, sigma), generator)
+    check_horizon(horizon)
     gates = {
         f"{name}.weight": module
         for name, module in model.named_modules()
@@ -67,12 +70,20 @@ def gate_curvature(
             raise mixes_samples(f"layer {name!r}")
     if method == "diagonal":
         return hessian_diagonal(
-            model, batches, loss, method, sigma=sigma, generator=generator, parameters=gates
+            model,
+            batches,
+            loss,
+            method,
+            sigma=sigma,
+            generator=generator,
+            parameters=gates,
+            horizon=horizon,
         )
 
     def add_batch(inputs: Tensor, totals: Totals) -> None:
         with _per_sample_copies(list(gates.values()), len(inputs)) as copies:
-            outputs = check_outputs(model(inputs), len(inputs))
+            with limited(horizon, inputs):
+                outputs = check_outputs(model(inputs), len(inputs))
             for products in estimator.backward_passes(outputs, copies):
                 for total, product in zip(totals.values(), products, strict=True):
                     if product is not None:

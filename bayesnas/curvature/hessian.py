@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bayesnas.curvature.diagonal import DiagonalWalk
 from bayesnas.curvature.factored import FactoredWalk
+from bayesnas.curvature.horizon import check_horizon
 from bayesnas.curvature.loss import OutputHessian
 from bayesnas.curvature.network import Network
 from bayesnas.curvature.stream import Batches, Estimator, Totals, mean_per_sample
@@ -23,6 +24,7 @@ def hessian_diagonal(
     sigma: float = 1.0,
     generator: torch.Generator | None = None,
     parameters: Iterable[str] | None = None,
+    horizon: int | None = None,
 ) -> dict[str, Tensor]:
     """The mean over samples of `diag(J^T H J)` for each parameter, with `model` in eval mode.
 
@@ -35,17 +37,20 @@ def hessian_diagonal(
             `diagonal` takes one, and drops the cross terms at every layer.
         generator: the source of `factored`'s random signs. With it the global one is left alone.
         parameters: the names to measure; by default, all.
+        horizon: each output of a recurrent layer is followed back through this many steps, its
+            own included; by default, through all.
 
     >>> batches = [(torch.tensor([[1.0, 2.0], [3.0, 0.0]]), torch.zeros(2, 1))]
     >>> hessian_diagonal(nn.Linear(2, 1), batches, loss="mse", method="exact")
     {'weight': tensor([[5., 2.]]), 'bias': tensor([1.])}
     """
     estimator = Estimator(method, OutputHessian(loss, sigma), generator)
+    check_horizon(horizon)
     chosen = _choose(model, parameters)
     walks: dict[torch.Size, DiagonalWalk | FactoredWalk] = {}
 
     def plan(example: Tensor) -> DiagonalWalk | FactoredWalk:
-        network = Network(model, example, chosen)
+        network = Network(model, example, chosen, horizon)
         if method == "diagonal":
             return DiagonalWalk(network, estimator)
         walk = FactoredWalk(network, estimator)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node, map_arg
 
 from bayesnas.curvature.canonical import canonical
@@ -15,6 +15,7 @@ from bayesnas.curvature.rules.samples import SampleAxis, SamplesMixed, aligned
 from bayesnas.curvature.stream import check_outputs, mixes_samples
 from bayesnas.errors import UserError
 from bayesnas.graph.capture import capture
+from bayesnas.graph.nodes import arguments
 from bayesnas.graph.pools import guard_padded_pools
 
 Step = Callable[[Node, Rule, Call], Any]
@@ -30,8 +31,14 @@ class Network:
     axes: the sample axis of every node that depends on the inputs, or None where it is unknown.
     """
 
-    def __init__(self, model: nn.Module, example: Tensor, parameters: Mapping[str, Tensor]) -> None:
-        program = canonical(capture(model, example))
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Tensor,
+        parameters: Mapping[str, Tensor],
+        horizon: int | None = None,
+    ) -> None:
+        program = canonical(capture(model, example), horizon)
         if example.is_cuda:
             guard_padded_pools(program.graph)
         self.samples = len(example)
@@ -58,8 +65,11 @@ class Network:
         for node in program.graph.find_nodes(op="get_attr"):
             self._constants[node] = getattr(program.graph_module, str(node.target))
 
-        results = [nodes.get(str(name)) for name in program.graph_signature.user_outputs]
-        output = results[0] if len(results) == 1 else None
+        # By position, because a rewritten node has lost the name that the signature knows.
+        returned = arguments(program.graph.output_node())[0]
+        specs = zip(returned, program.graph_signature.output_specs, strict=True)
+        results = [node for node, spec in specs if spec.kind is OutputKind.USER_OUTPUT]
+        output = results[0] if len(results) == 1 and isinstance(results[0], Node) else None
         check_outputs(output and output.meta["val"], self.samples)
         assert output is not None
         self._output = output

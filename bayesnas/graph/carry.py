@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from bayesnas.graph.branches import Branch
 from bayesnas.graph.coupling import Coupling
-from bayesnas.graph.flow import Layer
+from bayesnas.graph.flow import Layer, Recurrence
 from bayesnas.graph.gating import Gated, along
 from bayesnas.graph.nodes import arguments, is_private_state, op_name
 from bayesnas.graph.redundancy import Regression, can_refit
@@ -42,15 +42,18 @@ def carry_means(
         if layer := layers.get(node):
             columns = coupling.columns(layer)
             lost = torch.from_numpy(~after[columns[before[columns]]])
-            if not lost.any():
+            # Inside a recurrence there is no room for an offset.
+            closed = isinstance(layer, Recurrence) and not is_private_state(layer.node.args[2])
+            if closed or not lost.any():
                 return
+            args = layer.operands(args, result)
             weight = args[1]
             if refit and not lost.all() and can_refit(layer, args):
                 left = Regression(layer, args).refitted(lost).to(weight)
                 state[str(layer.weight.target)].copy_(left)
             else:
                 left = weight * along(~lost, weight, layer.weight_in_axis)
-            _add_to_bias(state, layer, _mean_through(node, layer, args, weight - left))
+            _add_to_bias(state, layer, _mean_through(layer, args, weight - left))
         elif branch := branches.get(node):
             output = args[branch.join.args.index(branch.end)]
             _add_offset(state, branch.join, _mean_keeping(output, _channel_axis(coupling, branch)))
@@ -58,10 +61,10 @@ def carry_means(
     gated.observe(rewritten, inputs, visit)
 
 
-def _mean_through(node: Any, layer: Layer, args: tuple[Any, ...], weight: Tensor) -> Tensor:
+def _mean_through(layer: Layer, args: tuple[Any, ...], weight: Tensor) -> Tensor:
     """The layer's mean output under `weight`. Being linear, it needs only the mean sample."""
     x, _, _, *options = args
-    output = node.target(x.mean(0, keepdim=True), weight, None, *options)
+    output = layer.operator(x.mean(0, keepdim=True), weight, None, *options)
     return _mean_keeping(output, layer.data_axis)
 
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from bayesnas.graph.flow import Axes, Flow, Layer, NoRule, rule
+from bayesnas.graph.cells import KINDS, recur
+from bayesnas.graph.flow import Axes, Flow, Layer, NoRule, Recurrence, rule
 from bayesnas.graph.nodes import (
     CONVOLUTIONS,
     DROPOUTS,
@@ -67,6 +69,22 @@ def convolution(flow: Flow, node: Node) -> Axes:
     return [x[0], filters, *flow.mix(node, range(2, len(x)))[2:]]
 
 
+def recurrence(flow: Flow, node: Node) -> list[Axes]:
+    """A unit owns a column of the recurrent weight, and a row for each part of its cell."""
+    driven, (rows, units), bias, *_ = flow.inputs(node)
+    source, _, _, first, kind = arguments(node)
+    for owned in rows, driven[2]:
+        flow.ties.tie(owned, np.tile(units, len(rows) // len(units)))
+    state = flow.broadcast(
+        [[driven[1], units], *(flow.axes[part] for part in first or ())], shape(node)[1]
+    )
+    flow.ties.fix([driven[0]], f"the time of {describe(node)}")
+    if not has_samples_apart_from(source, 0):
+        flow.ties.fix([units], f"{describe(node)} does not act sample by sample")
+    _add_layer(flow, Recurrence(node, 2, 1), rows, bias)
+    return [[driven[0], *state], *[state] * KINDS[kind]]
+
+
 def _add_layer(flow: Flow, layer: Layer, filters: Ids, bias: Axes | None) -> None:
     if bias:
         flow.broadcast([[filters], bias], (len(filters),))
@@ -81,7 +99,7 @@ def _add_layer(flow: Flow, layer: Layer, filters: Ids, bias: Axes | None) -> Non
 
 
 def _readers(weight: Node) -> list[Node]:
-    return [user for user in weight.users if op_name(user) in LAYERS]
+    return [user for user in weight.users if op_name(user) in LAYERS or user.target is recur]
 
 
 def has_samples_apart_from(node: Node, axis: int) -> bool:

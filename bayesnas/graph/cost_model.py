@@ -74,8 +74,9 @@ def work_cost(coupling: Coupling, dense: Mapping[Node, int]) -> Cost:
     for node, work in dense.items():
         if work:
             axes = flow.axes[node] if isinstance(shape(node), tuple) else []
-            summed = [flow.columns(layers[node])] if node in layers else []
-            terms.append((node, work, axes + summed))
+            if layer := layers.get(node):
+                axes = [*flow.result(layer), flow.columns(layer)]
+            terms.append((node, work, axes))
     return Cost(coupling, terms)
 
 

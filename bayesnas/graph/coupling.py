@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from bayesnas.graph import compute_rules, shape_rules  # noqa: F401  (they fill RULES)
 from bayesnas.graph.branches import find_branches
+from bayesnas.graph.cells import recur
 from bayesnas.graph.flow import RULES, Flow, Layer, NoRule
 from bayesnas.graph.modes import drop_path
 from bayesnas.graph.nodes import arguments, describe, is_private_state, mutates, op_name, shape
@@ -93,6 +94,8 @@ def _apply_rule(flow: Flow, node: Node) -> Any:
         return flow.inputs(node)[0][arguments(node)[1]]
     if node.target is drop_path:
         return flow.inputs(node)[0]
+    if node.target is recur:
+        return compute_rules.recurrence(flow, node)
     if node.target is getattr:
         return None
     rule = RULES.get(op_name(node))

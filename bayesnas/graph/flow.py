@@ -1,9 +1,11 @@
 """What the coupling rules read and write while they walk a graph."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from bayesnas.graph.nodes import arguments, describe, shape
@@ -52,8 +54,30 @@ class Layer:
     @property
     def name(self) -> str:
         if self.weight.op == "get_attr":
-            return str(self.weight.target).removesuffix(".weight")
+            # Both weights of a recurrent pass go by one name, such as `lstm.l0_reverse`.
+            return re.sub(r"\.weight$|weight_[ih]h_(?=l\d)", "", str(self.weight.target))
         return self.node.meta["module"] or self.node.name
+
+    @property
+    def operator(self) -> Any:
+        return self.node.target
+
+    def operands(self, args: tuple[Any, ...], result: Any) -> tuple[Any, ...]:
+        """The arguments of `operator` in one call of the node."""
+        return args
+
+
+class Recurrence(Layer):
+    """A pass of a recurrent layer: a linear layer that reads the pass's own last output."""
+
+    @property
+    def operator(self) -> Any:
+        return torch.ops.aten.linear.default
+
+    def operands(self, args: tuple[Any, ...], result: Any) -> tuple[Any, ...]:
+        _, weight, bias, first, *_ = args
+        start = first[0] if first else torch.zeros_like(result[0][0])
+        return torch.cat([start[None], result[0][:-1]]), weight, bias
 
 
 @dataclass
@@ -77,7 +101,15 @@ class Flow:
         return None if sizes is None else [self.ties.new(size) for size in sizes]
 
     def outputs(self, layer: Layer) -> Ids:
-        return self.axes[layer.node][layer.data_axis]
+        return self.result(layer)[layer.data_axis]
+
+    def result(self, layer: Layer) -> Axes:
+        axes = self.axes[layer.node]
+        return axes[0] if isinstance(layer, Recurrence) else axes
+
+    def rows(self, layer: Layer) -> Ids:
+        """What each row of the layer's weight writes. A recurrent unit may have several."""
+        return self.axes[layer.weight][0] if isinstance(layer, Recurrence) else self.outputs(layer)
 
     def columns(self, layer: Layer) -> Ids:
         """The axis of the layer's weight that it sums over."""

@@ -16,9 +16,11 @@ from torch.fx import Node
 
 from bayesnas.graph.capture import evaluating
 from bayesnas.graph.coupling import FIXED, Coupling
+from bayesnas.graph.flow import Recurrence
 from bayesnas.graph.network import Network, Program
 from bayesnas.graph.nodes import Observer, arguments, call_before
 from bayesnas.graph.pools import guard_padded_pools
+from bayesnas.graph.recurrent import fused
 from bayesnas.graph.rewrite import Rewritten
 from bayesnas.graph.samples import sample_layout, spread
 from bayesnas.graph.ties import Ids
@@ -46,7 +48,7 @@ class Gated(nn.Module):
         sites = _insert_gates(coupling, exists, rewritten)
         if device.type == "cuda":
             guard_padded_pools(rewritten.graph)
-        self.program = Program(rewritten.graph)
+        self.program = Program(fused(rewritten.graph))
         self.site_sizes = [len(units) for units in sites]
         units = np.concatenate([np.empty(0, dtype=np.int64), *sites])
         # A feature is gated by its channel too. A branch's gate is already around all within it.
@@ -138,7 +140,10 @@ def _insert_gates(coupling: Coupling, exists: Mask, rewritten: Rewritten) -> lis
         units = coupling.columns(layer)
         if (copy := copies.get(layer.node)) and (units != FIXED).any():
             gates, (x, weight, *rest) = values(copy, units), arguments(copy)
-            x = call_before(copy, gate_input, x, gates, layout(layer.source), layer.data_axis)
+            if isinstance(layer, Recurrence):
+                rest.append((gates, layout(layer.source)))
+            else:
+                x = call_before(copy, gate_input, x, gates, layout(layer.source), layer.data_axis)
             weight = call_before(copy, gate_weight, weight, gates, layer.weight_in_axis)
             copy.args = (x, weight, *rest)
     for node in coupling.flow.layer_norms:

@@ -18,6 +18,7 @@ from bayesnas.graph.latency import operator_picoseconds
 from bayesnas.graph.network import Network
 from bayesnas.graph.nodes import is_state
 from bayesnas.graph.pools import guard_padded_pools
+from bayesnas.graph.recurrent import fused
 from bayesnas.graph.redundancy import Novelty
 from bayesnas.graph.rewrite import Rewritten, offset_name, rewrite, scale_name
 from bayesnas.graph.trace import trace
@@ -98,7 +99,9 @@ class Prunable:
         return self._units.legalise(keep, scores, multiple, self.keep)
 
     def widths(self) -> dict[str, int]:
-        """The outputs that each layer has now; 0 in a removed branch."""
+        """The outputs that each layer has now; 0 in a removed branch. A recurrent layer has an
+        entry for each layer and direction in it, with its hidden units.
+        """
         coupling, exists = self._coupling, self._exists
         return {
             layer.name: int(exists[coupling.units(coupling.flow.outputs(layer))].sum())
@@ -126,9 +129,9 @@ class Prunable:
         layers = {rewritten.copies.get(layer.node): layer for layer in self._coupling.flow.layers}
         novelty = Novelty(self._coupling, self._exists, scores)
 
-        def visit(node: fx.Node, args: tuple[Tensor, ...], _: Tensor) -> None:
+        def visit(node: fx.Node, args: tuple[Tensor, ...], result: Tensor) -> None:
             if node in layers:
-                novelty.add(layers[node], args)
+                novelty.add(layers[node], layers[node].operands(args, result))
 
         gated.observe(rewritten, inputs, visit)
         return novelty.shares()
@@ -214,7 +217,7 @@ class Prunable:
         if device.type == "cuda":
             guard_padded_pools(rewritten.graph)
         indices = {name: index.to(device) for name, index in rewritten.indices.items()}
-        return Network(rewritten.graph, state, {**self._subgraphs, **indices})
+        return Network(fused(rewritten.graph), state, {**self._subgraphs, **indices})
 
     def _gate(self, model: Network, gates: nn.Module) -> tuple[Gated, Rewritten]:
         exists = self._exists

@@ -21,6 +21,7 @@ from bayesnas.graph.inplace import remove_mutation
 from bayesnas.graph.modes import follow_mode, ignores_mode
 from bayesnas.graph.network import Network
 from bayesnas.graph.nodes import Observer, arguments, call_before, mutates, op_name
+from bayesnas.graph.recurrent import prunable_pass, split_recurrent
 from bayesnas.graph.samples import find_sample_layouts
 
 aten = torch.ops.aten
@@ -78,6 +79,7 @@ def _convert(model: nn.Module, program: ExportedProgram, training: bool) -> Trac
         if op_name(node):
             _normalise(node)
     follow_mode(graph, training)
+    split_recurrent(graph, prunable_pass)
     _follow_device(graph)
     remove_mutation(graph)
     for node in reversed(graph.nodes):
@@ -106,6 +108,7 @@ def _read_state_by_name(program: ExportedProgram) -> Trace:
             if id(tensors[name]) not in readers:
                 traced.state[name] = tensors[name]
                 readers[id(tensors[name])] = traced.graph.create_node("get_attr", name)
+                readers[id(tensors[name])].meta["val"] = node.meta["val"]
             copies[node] = readers[id(tensors[name])]
         elif node.op == "output":
             leaves: Any = fx.map_arg(node.args[0], copies.__getitem__)

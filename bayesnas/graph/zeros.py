@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from bayesnas.graph.coupling import FIXED, Coupling
+from bayesnas.graph.flow import Recurrence
 from bayesnas.graph.nodes import shape
 from bayesnas.graph.units import Mask
 
@@ -26,7 +27,7 @@ def _one_pass(coupling: Coupling, exists: Mask, active: Mask, state: Mapping[str
     for layer in coupling.flow.layers:
         if not exists[coupling.enclosing_branch(layer.node)]:
             continue
-        rows, columns = coupling.units(coupling.flow.outputs(layer)), coupling.columns(layer)
+        rows, columns = coupling.units(coupling.flow.rows(layer)), coupling.columns(layer)
         rows, columns = rows[exists[rows]], columns[exists[columns]]
         links = np.outer(active[rows], active[columns])
         links &= active[coupling.enclosing_branch(layer.node)]
@@ -36,7 +37,7 @@ def _one_pass(coupling: Coupling, exists: Mask, active: Mask, state: Mapping[str
         used = columns[links.any(0)]
         read[used] = read[coupling.parents[used]] = True
         written[rows[links.any(1)]] = has_writer[rows] = True
-        if not links.any():
+        if not links.any() and not isinstance(layer, Recurrence):
             silent.add(layer.node)
     result = read & (written | ~has_writer)
     varying = _depend_on_input(coupling, silent)

@@ -5,7 +5,15 @@ import operator
 from torch import Tensor
 from torch.fx import Node
 
-from bayesnas.curvature.rules import attention, layers, norms, pointwise, reductions, samples
+from bayesnas.curvature.rules import (
+    attention,
+    layers,
+    norms,
+    pointwise,
+    recurrent,
+    reductions,
+    samples,
+)
 from bayesnas.curvature.rules.base import Call, Rule
 
 
@@ -66,4 +74,4 @@ def operator_name(node: Node) -> str:
 
 
 def rule_for(node: Node) -> Rule | None:
-    return RULES.get(operator_name(node))
+    return RULES.get(operator_name(node)) or recurrent.STEPS.get(node.target)
