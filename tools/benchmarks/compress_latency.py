@@ -22,7 +22,7 @@ from bayesnas.settings import Data
 from tools.benchmarks.table import report
 from tools.benchmarks.timing import median_seconds
 
-NAME, SHARE, BATCH, STEPS, ROUNDS = "resnet50.a1_in1k", 0.5, 8, 6, 7
+NAME, SHARE, BATCH, STEPS, ROUNDS = "resnet50.a1_in1k", 0.5, 8, 4, 5
 LAYOUTS = {"channels last": torch.channels_last, "channels first": torch.contiguous_format}
 
 
@@ -32,7 +32,7 @@ def run(device, photos=None):
     dense = plan.build(plan.shape, plan.trained_classes).to(device).eval()
     with torch.no_grad():
         batches = [(x, dense(x.to(device)).argmax(1)) for x in _inputs(plan, photos)]
-    settings = {"epochs": 1, "cycles": 3, "curvature_samples": 16, "lr": 0.001, "device": device}
+    settings = {"epochs": 1, "cycles": 2, "curvature_samples": 8, "lr": 0.001, "device": device}
     small = compress(dense, batches, budget=Budget(latency=SHARE), **settings).model
     inputs = batches[0][0].to(device)
     macs = count_macs(small, inputs) / count_macs(dense, inputs)

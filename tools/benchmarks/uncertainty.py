@@ -30,7 +30,7 @@ from bayesnas.uncertainty.held_out import pairs, predict_held_out
 from tools.benchmarks.table import report
 from tools.benchmarks.uncertainty_peers import METHODS
 
-NOISE, COVERAGE, WEIGHT_DECAY = 0.2, (0.92, 0.98), 1e-4
+NOISE, COVERAGE, WEIGHT_DECAY = 0.2, (0.92, 0.98), 5e-4
 
 
 @dataclass
@@ -60,7 +60,7 @@ def regression_task(seed, device):
 
 
 def mnist_task(seed, device):
-    settings = Training(10, 0.1, weight_decay=WEIGHT_DECAY, seed=seed, device=device)
+    settings = Training(6, 0.1, weight_decay=WEIGHT_DECAY, seed=seed, device=device)
     train, *held_out = make_loaders(load_dataset(Data("mnist")), 500, Hardware(settings))
     build = partial(_two_hidden_layers, 784, 10)
     return Task(build, settings, train, len(train.targets), *map(pairs, held_out))

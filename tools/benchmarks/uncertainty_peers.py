@@ -104,7 +104,7 @@ class Variational(Trainer):
 
 # With the values of its one knob that each may try.
 METHODS = {
-    "Laplace": (by_laplace, (1e-5, 1e-4, 1e-3)),
-    "MC dropout": (by_dropout, (0.003, 0.03, 0.2)),
-    "mean-field VI": (by_mean_field, (0.001, 0.01, 0.1)),
+    "Laplace": (by_laplace, (1e-4, 5e-4, 2e-3)),
+    "MC dropout": (by_dropout, (0.01, 0.05, 0.2)),
+    "mean-field VI": (by_mean_field, (0.01, 0.1, 1.0)),
 }
