@@ -10,12 +10,15 @@ from tests.commands.cli import ROOT, command
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[sc]*/README.md"))]
 BLOCK = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
-AT_HAND = re.compile(r"dataset=(digits|folder|arrays)\b| (arch|run)=runs/")
+AT_HAND = re.compile(
+    r"dataset=(digits|folder|arrays)\b| (arch|run|model.name)=runs/|dataset.name=lorenz"
+)
 SMALLER = {
     "search": "space.cells=3 space.channels=4 space.nodes=1 dataset.limit=64 epochs=1 cycles=1",
     "train": "network.cells=3 network.channels=4 dataset.limit=64 epochs=1",
     "compress": "dataset.limit=128 epochs=1",
     "predict": "",
+    "identify": "preset=quick",
 }
 
 

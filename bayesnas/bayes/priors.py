@@ -140,7 +140,7 @@ class HardPrior(Prior):
         super().__init__(groups)
         self.topology, self.operations = topology, len(topology.arcs)
         edges = {edge: index for index, edge in enumerate(topology.edges)}
-        nodes = range(1 + max(arc.target for arc in topology.arcs))
+        nodes = range(1 + max(max(arc.source, arc.target) for arc in topology.arcs))
         for name, values in {
             "edge": [edges[arc] for arc in topology.arcs],
             "source": [arc.source for arc in topology.arcs],

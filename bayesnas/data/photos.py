@@ -54,7 +54,7 @@ class _Photos(Dataset[Tensor | UserError]):
         from timm.data import create_transform
 
         self.files, self.seed, self.mode = files, seed, "L" if shape[0] == 1 else "RGB"
-        self.transform = create_transform(shape, is_training=True, normalize=False)
+        self.transform = create_transform((shape[1], shape[2]), is_training=True, normalize=False)
 
     def __getitem__(self, rows: list[int]) -> Tensor | UserError:
         """An error is returned, as a worker's would reach the user inside a traceback."""

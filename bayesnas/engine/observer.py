@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ class CycleReport:
     def pooled(self, pools: Sequence[Tensor]) -> "CycleReport":
         """With a value for each of `pools`: the median over its groups that were measured."""
         pools = [groups[self.measured[groups]] for groups in pools]
-        medians = {
+        medians: dict[str, Any] = {
             name: torch.stack([getattr(self, name)[groups].median() for groups in pools])
             for name in QUANTITIES
         }

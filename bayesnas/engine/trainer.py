@@ -6,7 +6,7 @@ unbroken one with no generator state to store.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from numpy.random import SeedSequence
@@ -79,7 +79,7 @@ class Trainer:
         gates = {module.weight for module in self.model.modules() if isinstance(module, Gate)}
         self.parameters = list(named.values())
         weights = [p for p in self.parameters if p not in gates]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": weights, "weight_decay": self.settings.weight_decay},
             {"params": [p for p in self.parameters if p in gates]},
         ]

@@ -33,6 +33,7 @@ def milliseconds(models: Sequence[nn.Module], inputs: Tensor) -> list[float]:
 def operator_picoseconds(network: nn.Module, graph: fx.Graph, inputs: Tensor) -> dict[Node, int]:
     """The best time of each of `graph`'s nodes, run on `network`'s tensors."""
     best: dict[Node, float] = {}
+    start = 0.0
 
     def visit(node: Node, *_: Any) -> None:
         nonlocal start

@@ -1,11 +1,16 @@
 """An `nn.Module` made of named tensors and a graph."""
 
+import keyword
+import re
 from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor, fx, nn
+
+_READS_STATE = re.compile(r"= (getattr\()*self\..*")
+_KEYWORD = re.compile(rf"\.({'|'.join(keyword.kwlist)})\b")
 
 
 class Program:
@@ -18,7 +23,9 @@ class Program:
         code = graph.python_code("self")
         modules = {k: v.__name__ for k, v in code.globals.items() if isinstance(v, ModuleType)}
         values = {k: v for k, v in code.globals.items() if k not in modules}
-        self.__setstate__((code.src, modules, values))
+        # fx writes a module that is named `in` as `self.in`.
+        source = _READS_STATE.sub(lambda m: _KEYWORD.sub(r'.__getattr__("\1")', m[0]), code.src)
+        self.__setstate__((source, modules, values))
 
     def __getstate__(self) -> tuple[str, dict[str, str], dict[str, Any]]:
         return self.source, self._modules, self._values

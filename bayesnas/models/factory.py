@@ -64,10 +64,10 @@ def _timm(name: str, arguments: dict[str, Any], pretrained: bool, side: int | No
 
     _check_known("timm", name.partition(".")[0], timm.list_models())
     with _building(name):
-        usual = timm.models.get_pretrained_cfg(name)
+        usual: Any = timm.models.get_pretrained_cfg(name)
 
     def build(shape: Shape, classes: int) -> nn.Module:
-        sized = {"img_size": shape[1]} if usual.fixed_input_size and side else {}
+        sized: dict[str, Any] = {"img_size": shape[1]} if usual.fixed_input_size and side else {}
         with _building(name):
             return timm.create_model(name, pretrained, num_classes=classes, **sized | arguments)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,7 +16,7 @@ def read_weights(path: str) -> dict[str, Tensor]:
     file = Path(path).expanduser()
     try:
         if file.suffix == ".safetensors":
-            content = safetensors.torch.load_file(file)
+            content: Any = safetensors.torch.load_file(file)
         else:
             content = torch.load(file, "cpu", weights_only=True)
     except OSError as error:

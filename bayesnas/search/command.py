@@ -27,8 +27,8 @@ def run(settings: SearchCommand) -> None:
     data = Layout(dataset.full_shape, classes, stem=stem_for(dataset.full_shape))
     hardware = Hardware(settings)
     hardware.seed(settings.seed)
-    shape = {"input_shape": dataset.shape, "classes": classes, "stem": stem_for(dataset.shape)}
-    model = space(**shape | settings.space.given())
+    sizes = settings.space.given()
+    model = space(sizes.pop("name"), dataset.shape, classes, stem=stem_for(dataset.shape), **sizes)
     batches, validation, _ = make_loaders(dataset, settings.batch_size, hardware, cutout=0)
     search = Search(model, batches, settings, hardware, data)
     folder = RunFolder("search", settings, dataset.fingerprint)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -88,7 +89,7 @@ def network_to_train(
 ) -> Architecture:
     """With every option. `data` has its shape, classes and stem, if not those of the search."""
     space = SPACES[searched.space]
-    usual = {"cells": space.cells, "channels": space.channels}
+    usual: dict[str, Any] = {"cells": space.cells, "channels": space.channels}
     if not space.proxy:
         usual = {"cells": searched.network.cells, "channels": searched.network.channels}
     layout = replace(data or searched.network, **usual | settings.network.given())

@@ -63,7 +63,7 @@ def run(settings: TrainCommand) -> None:
         return result
 
     def calibration(result: Result) -> Result:
-        return calibrate(trainer.model, loaders, folder, result["macs"], settings.epochs)
+        return calibrate(trainer.model, loaders, folder, result["macs"], trainer.settings.epochs)
 
     execute(folder, hardware, work, store, partial(_summarise, folder, dataset), calibration)
 

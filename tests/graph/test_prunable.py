@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -189,3 +190,9 @@ def test_a_strided_pointwise_convolution_never_reaches_onednn_with_its_stride():
     (call,) = (event for event in profile.events() if event.name == "aten::conv2d")
     assert call.input_shapes[0] == [2, 8, 5, 4]
     torch.testing.assert_close(outputs, model(inputs))
+
+
+def test_a_module_may_be_named_as_a_keyword():
+    layers = {"in": nn.Linear(4, 6), "is it": nn.ReLU(), "lambda": nn.Linear(6, 2)}
+    model, inputs = nn.Sequential(OrderedDict(layers)), torch.randn(3, 4)
+    torch.testing.assert_close(Prunable(model, inputs).model(inputs), model(inputs))

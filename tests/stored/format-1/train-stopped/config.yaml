@@ -1,0 +1,36 @@
+command: train
+dataset:
+  name: digits
+  path: null
+  layout: null
+  test: null
+  validation: 0.05
+  limit: 96
+  size: null
+  augment: true
+  flip: null
+  memory: 2.0
+  download: true
+batch_size: 16
+data_root: null
+out: train-stopped
+epochs: 2
+lr: 0.025
+momentum: 0.9
+weight_decay: 0.0003
+clip: 5.0
+loss: cross_entropy
+seed: 0
+device: auto
+devices: 1
+precision: auto
+lr_decay: 0.0
+network:
+  cells: null
+  channels: null
+drop_path: 0.2
+auxiliary: 0.0
+smoothing: 0.0
+arch: architecture.json
+cutout: null
+inputs_sha256: 918f0904a69fcab2f15a6d1d1e9012433bdd88048a11fb1691207c01833a71db
