@@ -20,7 +20,7 @@ CASES = {
     "tanks": (
         "dataBenchmark.csv",
         {"inputs": ["uEst"], "outputs": ["yEst"], "test_inputs": ["uVal"], "test_outputs": ["yVal"]}
-        | {"validation": 0.1, "restarts": 2},
+        | {"validation": 0.05, "restarts": 1},
         {"yVal": (0.428, 0.35)},
     ),
     "drives": (
@@ -32,29 +32,28 @@ CASES = {
     "dryer": (
         "dry.mat",
         {"inputs": ["ue"], "outputs": ["ye"], "test_inputs": ["uv"], "test_outputs": ["yv"]}
-        | {"hidden": []},
+        | {"validation": 0.1, "restarts": 1, "drift": True, "temperature": 0.4},
         {"yv": (0.074, 0.074)},
     ),
 }
 
 
-def identify(folder, name, seed):
+def table_of(folder, name):
     file, keywords, _ = CASES[name]
     columns = [c for key, names in keywords.items() if key.endswith("puts") for c in names]
-    table = {column: read_table(folder / file, [column])[column] for column in columns}
-    return identify_dynamics(table, seed=seed, **keywords)
+    return {column: read_table(folder / file, [column])[column] for column in columns}
 
 
 def run(device="cpu", names=tuple(CASES)):
     """The networks are tiny, so they stay on the CPU."""
     folder = Path(os.environ.get("BAYESNAS_DATA", "."), "sysid")
     for name in names:
-        file, _, targets = CASES[name]
+        file, keywords, targets = CASES[name]
         if not (folder / file).exists():
             yield {"benchmark": name, "skipped": f"there is no {folder / file}"}
             continue
-        start = time.process_time()
-        results = [identify(folder, name, seed) for seed in SEEDS]
+        table, start = table_of(folder, name), time.process_time()
+        results = [identify_dynamics(table, seed=seed, **keywords) for seed in SEEDS]
         seconds = (time.process_time() - start) / len(results)
         for output, (source, limit) in targets.items():
             errors = [result.tests[output].rmse for result in results]

@@ -43,7 +43,8 @@ class Quadratic:
 
     runs: Runs
     chosen: Tensor
-    temperature: Tensor  # [networks, outputs]
+    memory: Tensor  # the share of an error that is put down to the last one
+    scale: Tensor  # on what is left: `temperature ** -0.5`, or 0 past the end of a run
     descent: Tensor
     curvature: Tensor
     errors: Tensor
@@ -76,26 +77,26 @@ class Fitter(Trainer):
             self.networks.weight, runs.inputs, runs.start, chosen
         )
         errors = runs.errors(outputs)
-        temperature = self._temperature(runs, errors)
+        memory = self.dynamics.drift * _correlation(errors)[:, None, None]
+        news = _news(errors, memory) * runs.mask
+        temperature = self._temperature(runs, news)
         scale = runs.mask * temperature.rsqrt()[:, None, None]
+        jacobian = _news(jacobian, memory[..., None]) if self.dynamics.drift else jacobian
         jacobian = jacobian.mul_(scale[..., None]).flatten(1, 3)
-        descent = ((errors * scale).flatten(1)[:, None] @ jacobian)[:, 0]
+        descent = ((news * scale).flatten(1)[:, None] @ jacobian)[:, 0]
         # An unstable network's sensitivities can overflow.
         curvature = (jacobian.mT @ jacobian).nan_to_num_(0, 0, 0)
-        return Quadratic(runs, chosen, temperature, descent, curvature, errors)
+        return Quadratic(runs, chosen, memory, scale, descent, curvature, errors)
 
     def _temperature(self, runs: Runs, errors: Tensor) -> Tensor:
         """The errors' variance, times the samples that count as one because they are correlated.
 
         That factor is at least `ln(samples)`, as in the Bayesian information criterion.
         """
-        squares = errors.square().sum((1, 2)).clamp(min=LEAST_NOISE * runs.mask.sum((1, 2)))
-        products = (errors[:, :, 1:] * errors[:, :, :-1]).sum((1, 2))
-        correlation = (products / squares).clamp(0, MOST_CORRELATION)
-        repeats = ((1 + correlation) / (1 - correlation)).clamp(
-            min=math.log(len(self.series.outputs))
-        )
-        return self.dynamics.temperature * repeats * squares / runs.mask.sum((1, 2))
+        correlation, least = _correlation(errors), math.log(len(self.series.outputs))
+        repeats = ((1 + correlation) / (1 - correlation)).clamp(min=least)
+        variance = runs.mean(errors.square()).clamp(min=LEAST_NOISE)
+        return self.dynamics.temperature * repeats * variance
 
     def _update(self, inputs: Tensor, targets: Tensor) -> bool:
         networks, local = self.networks, self.quadratic()
@@ -109,8 +110,8 @@ class Fitter(Trainer):
         typical = diagonal.nanmean(1, keepdim=True).nan_to_num(0) * deviation.square()
 
         def objective(errors: Tensor, weight: Tensor, which: Tensor) -> Tensor:
-            loss = (errors.square().sum((1, 2)) / local.temperature[which]).sum(1)
-            return loss + weight.square().sum(1)
+            loss = (_news(errors, local.memory[which]) * local.scale[which]).square()
+            return loss.sum((1, 2, 3)) + weight.square().sum(1)
 
         which = torch.arange(len(weight))
         before = objective(local.errors, weight, which)
@@ -137,3 +138,16 @@ class Fitter(Trainer):
     def _log(self) -> None:
         self.observer.scalars(self.step, {"train/loss": float(self._recent[-1]) / 2})
         self._recent.clear()
+
+
+def _correlation(errors: Tensor) -> Tensor:
+    """Of successive errors, as `[networks, outputs]`."""
+    products = (errors[:, :, 1:] * errors[:, :, :-1]).sum((1, 2))
+    return (products / errors.square().sum((1, 2))).nan_to_num(0).clamp(0, MOST_CORRELATION)
+
+
+def _news(values: Tensor, memory: Tensor) -> Tensor:
+    """What each step adds to a first-order autoregression."""
+    news = values.clone()
+    news[:, :, 1:].addcmul_(values[:, :, :-1], memory, value=-1)
+    return news

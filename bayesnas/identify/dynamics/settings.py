@@ -24,6 +24,7 @@ class Dynamics(Checked):
     restarts: int = setting(4, "networks that compete on each held-out block", least=1, most=64)
     cycles: int = setting(20, "rounds of fitting, measuring and pruning", least=1, most=1000)
     temperature: float = setting(1.0, "more gives a sparser and smoother model", above=0)
+    drift: bool = setting(False, "take the errors for a slow disturbance, not the model's fault")
     saturation: bool = setting(True, "keep outputs within a level at which the data stick")
     records: int = setting(1, "experiments that inputs and outputs list in turn", least=1)
     test: float = setting(0.25, "the share of each record's end to test on", least=0, below=1)
