@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from bayesnas.compress.settings import Budget, Dense, Priors
+from bayesnas.compress.settings import Dense, Priors
 from bayesnas.lazy import lazy_exports
+from bayesnas.settings import Budget
 
 if TYPE_CHECKING:
     from bayesnas.compress.pipeline import compress

@@ -68,9 +68,7 @@ class UnitCycle(CuttingCycle):
         subject: Subject,
         limits: Sequence[Limit],
         settings: CompressSettings,
-        steps: int,
     ) -> None:
-        """`steps` are those of all cycles."""
         groups = subject.network.groups
         if not groups:
             reasons = "; ".join(
@@ -82,7 +80,6 @@ class UnitCycle(CuttingCycle):
         if settings.loss == "cross_entropy":
             # A confident classifier has curvature only on its few doubtful samples.
             self.measured = nn.Sequential(subject, _Divide(settings.softening))
-        self._pull = settings.pull * settings.cycles / max(steps, settings.cycles)
         named = defaultdict(list)
         for group in groups:
             named[group.name].append(group.units)
@@ -93,10 +90,6 @@ class UnitCycle(CuttingCycle):
         shares = self.subject.network.novelty(_joined(batches), curvature).to(hardware.device)
         hardware.average([shares])
         return curvature * shares.cpu()
-
-    def shrink(self, prior: Prior, strength: Tensor) -> None:
-        """A Newton step on the penalty has the length `T / h`, which is 1 less the variance."""
-        prior.shrink(self.values(), self._pull * (1 - prior.switch))
 
     def remove(self, batches: Sample) -> None:
         self.cut(self.prior.alive, batches, refit=True)

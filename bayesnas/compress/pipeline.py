@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bayesnas.compress.cycles import CuttingCycle, UnitCycle, WeightCycle
 from bayesnas.compress.distil import Distiller
@@ -15,13 +15,10 @@ from bayesnas.compress.drawing import draw_widths
 from bayesnas.compress.limits import limits_of
 from bayesnas.compress.settings import CompressSettings
 from bayesnas.compress.subject import Subject
-from bayesnas.curvature.stream import check_outputs
+from bayesnas.engine.fit import check_fit
 from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.losses import loss_of
 from bayesnas.engine.observer import CycleReport, Observer
 from bayesnas.engine.trainer import Batches, check_batches
-from bayesnas.errors import UserError
-from bayesnas.graph.capture import evaluating
 from bayesnas.graph.prunable import Prunable
 
 
@@ -63,7 +60,7 @@ class Compression:
         hardware.seed(settings.seed)
         self.example, targets = hardware.load(next(iter(batches)))
         model = copy.deepcopy(model).to(hardware.device).requires_grad_()
-        _check_fit(model, self.example, targets, settings.loss)
+        check_fit(model, self.example, targets, settings.loss)
         self.network = network = Prunable(model, self.example)
         self.subject, teacher = Subject(network), copy.deepcopy(network.model)
         self.dense = self._sized(teacher)
@@ -74,7 +71,7 @@ class Compression:
         self.cycle: CuttingCycle
         if settings.lambda_ is None:
             limits = limits_of(network, teacher, self.example, settings, hardware)
-            self.cycle = UnitCycle(trainer, self.subject, limits, settings, self.steps)
+            self.cycle = UnitCycle(trainer, self.subject, limits, settings)
         else:
             self.cycle = WeightCycle(trainer, self.subject, settings)
 
@@ -144,20 +141,3 @@ class Compression:
         line = f"{now.params:,} parameters, {now.macs:,} MACs"
         line += f", {sizes['zeros']:,} zeros" if self.settings.lambda_ else ""
         observer.log(f"cycle {report.cycle}: {line}{self.trainer.validate(validation)}")
-
-
-def _check_fit(model: nn.Module, inputs: Tensor, targets: Tensor, loss: str) -> None:
-    name = type(model).__name__
-    try:
-        with evaluating(model), torch.no_grad():
-            value = loss_of(loss, check_outputs(model(inputs), len(inputs)).cpu(), targets.cpu())
-    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{name} does not fit inputs of shape {list(inputs.shape)} and targets of shape "
-            f"{list(targets.shape)} under loss={loss}: {cause}"
-        ) from error
-    if not value.isfinite():
-        raise UserError(
-            f"The loss of {name} is not finite: check its weights and the data for NaNs."
-        )

@@ -3,19 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from bayesnas import settings
 from bayesnas.errors import UserError
 from bayesnas.settings import Checked, Command, Pruning, setting, with_default
 from bayesnas.uncertainty.settings import Calibrated
 
 DEFAULT_MACS = 0.5
-
-
-@dataclass
-class Budget(settings.Budget):
-    """Up to 1, a fraction of the dense network; above 1, a count, or milliseconds a batch."""
-
-    latency: float | None = setting(None, "milliseconds a batch on this device, likewise", above=0)
 
 
 @dataclass
@@ -48,18 +40,15 @@ class CompressSettings(Pruning):
 
     lr: float = with_default(Pruning, "lr", 0.02)
     weight_decay: float = with_default(Pruning, "weight_decay", 5e-4)
-    budget: Budget = field(default_factory=Budget)
     cycles: int = with_default(Pruning, "cycles", 20)
     warmup: float = with_default(Pruning, "warmup", 0.0)
     gate_lr: float = with_default(Pruning, "gate_lr", 0.0)
-    pull: float = setting(0.3, "how far a cycle moves gates to their posterior mean", least=0)
     finetune: float = setting(0.5, "the share of training after the last cycle", least=0, most=1)
     distil: float = setting(0.9, "the dense model's share of the targets", least=0, most=1)
     softening: float = setting(4.0, "divides the logits for distillation and curvature", least=1)
     noise: float = setting(0.0, "the gates' deviation in training, a Gaussian dropout", least=0)
     multiple: int = setting(8, "widths above this are rounded to multiples of it", least=1)
     sizes: list[float] = setting([], "also keep the network at these fractions of the dense MACs")
-    latency_batch: int = setting(8, "samples in the batch that is timed", least=1)
     prior: Priors = field(default_factory=Priors)
     dense: Dense = field(default_factory=Dense)
 

@@ -11,11 +11,9 @@ from bayesnas.data.dataset import Dataset
 from bayesnas.data.load import load_dataset
 from bayesnas.errors import UserError
 from bayesnas.graph.capture import evaluating
-from bayesnas.models.architecture import Architecture
-from bayesnas.models.cells import FoundNetwork
-from bayesnas.models.factory import Blueprint, Shape, blueprint
+from bayesnas.models.factory import Blueprint, blueprint
 from bayesnas.models.weights import load_weights, read_weights
-from bayesnas.predict.archive import load_model
+from bayesnas.predict.trained import TrainedRun
 from bayesnas.runs.origin import data_of_run, inherit_data
 
 
@@ -54,25 +52,13 @@ def _trained_cells(settings: CompressCommand) -> Blueprint:
     if settings.model.name is None:
         raise UserError("model=run needs model.name, the folder of a finished bayesnas.train.")
     folder = Path(settings.model.name).expanduser()
-    exported, architecture = load_model(folder), Architecture.load(folder)
+    run = TrainedRun.load(folder)
     earlier, root = data_of_run(folder)
     settings.dataset.name = settings.dataset.name or earlier.name
     settings.dataset = inherit_data(settings.dataset, str(folder))
     settings.data_root = settings.data_root or root
-    # An export names its tensors by kind, then by path: the standardisation is 0, the network 1.
-    tensors = zip(exported.model.names, exported.model.buffers(), strict=True)
-    stored = {name.partition("_")[2]: tensor for name, tensor in tensors}
-
-    def build(shape: Shape, classes: int) -> nn.Module:
-        model = FoundNetwork(architecture)
-        keys = {name: "1_" + name.replace(".", "_") for name in model.state_dict()}
-        load_weights(
-            model, {n: stored[key] for n, key in keys.items() if key in stored}, str(folder)
-        )
-        return model
-
-    mean, std = (stored[f"0_{name}"].flatten().tolist() for name in ("mean", "std"))
-    return Blueprint(build, exported.shape, mean, std, len(exported.classes))
+    shape = run.architecture.network.input_shape
+    return Blueprint(lambda *_: run.network(), shape, run.mean, run.std, len(run.classes))
 
 
 @torch.no_grad()

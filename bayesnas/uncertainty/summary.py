@@ -36,10 +36,10 @@ def _reliability(found: Result) -> Figure:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     curve, counts = figure.subplots(1, 2)
     curve.plot([0, 1], [0, 1], ":", color="grey", label="calibrated")
-    for side in SIDES:
+    for side, size in zip(SIDES, (8, 4), strict=True):  # at a scale of zero they coincide
         bins = found[side]["bins"]
-        curve.plot(bins["confidence"], bins["accuracy"], "o-", label=side, markersize=4)
-        counts.plot(bins["confidence"], bins["count"], "o-", markersize=4)
+        curve.plot(bins["confidence"], bins["accuracy"], "o-", label=side, markersize=size)
+        counts.plot(bins["confidence"], bins["count"], "o-", markersize=size)
     curve.set(xlabel="confidence", ylabel=f"{found['split']} accuracy")
     counts.set(xlabel="confidence", ylabel="samples in the bin", yscale="log")
     counts.set_xlim(curve.get_xlim())

@@ -11,7 +11,6 @@ from PIL import Image
 from bayesnas.data.load import load_dataset
 from bayesnas.data.photos import PhotoLoader
 from bayesnas.errors import UserError
-from bayesnas.models.architecture import Architecture
 from bayesnas.models.links import Layout
 from bayesnas.settings import Data
 from bayesnas.train import register

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from bayesnas.compress import Budget, compress, limits
+from bayesnas.compress import Budget, compress
+from bayesnas.engine import latency as timing
 from bayesnas.graph.cost import count_macs, count_params
 from tests.graph.checks import Wired
 
@@ -62,7 +63,7 @@ def test_a_latency_budget_follows_the_clock_not_the_macs(trained, digits, monkey
     def clock(models, inputs):
         return [2 + (count_macs(model, inputs) / 1000) ** 0.7 for model in models]
 
-    monkeypatch.setattr(limits, "milliseconds", clock)
+    monkeypatch.setattr(timing, "milliseconds", clock)
     result = compress(trained, digits[0], budget=Budget(latency=0.6), multiple=1, **QUICK)
     before, after = clock([trained, result.model], digits[1][0])
     assert 0.5 < after / before <= 0.6
@@ -72,7 +73,7 @@ def test_the_clock_times_each_model():
     def sleeper(seconds):
         return Wired(lambda _, x: time.sleep(seconds))
 
-    slow, fast = limits.milliseconds([sleeper(0.03), sleeper(0.01)], torch.zeros(1))
+    slow, fast = timing.milliseconds([sleeper(0.03), sleeper(0.01)], torch.zeros(1))
     assert slow >= 30 > fast >= 10
 
 

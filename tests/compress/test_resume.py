@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from bayesnas.compress.pipeline import Compression
-from bayesnas.compress.settings import Budget, CompressSettings, Dense, Priors
+from bayesnas.compress.settings import CompressSettings, Dense, Priors
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.runs import checkpoint
+from bayesnas.settings import Budget
 from tests.graph.checks import Wired
 
 VARIANTS = {

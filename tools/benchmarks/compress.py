@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from bayesnas.compress.pipeline import Compression
-from bayesnas.compress.settings import Budget, CompressSettings
+from bayesnas.compress.settings import CompressSettings
 from bayesnas.data.dataset import Augmentation
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
@@ -26,7 +26,7 @@ from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.models.lenet import lenet5
 from bayesnas.models.resnet import BasicBlock, resnet18, resnet20
 from bayesnas.models.weights import load_weights, read_weights
-from bayesnas.settings import Data, Training
+from bayesnas.settings import Budget, Data, Training
 from tools.benchmarks.compress_peer import VARIANTS, Peer
 from tools.benchmarks.table import report
 

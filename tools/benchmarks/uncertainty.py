@@ -1,9 +1,9 @@
 """The quality of predictions with uncertainty.
 
-    python -m tools.benchmarks.uncertainty regression mnist
+    python -m tools.benchmarks.uncertainty regression digits
     python -m tools.benchmarks.uncertainty compressed --runs 'runs/lenet5-{seed}'
 
-`regression` and `mnist` compare the Laplace posterior with Monte Carlo dropout and mean-field
+`regression` and `digits` compare the Laplace posterior with Monte Carlo dropout and mean-field
 variational inference. Each picks among three values of one knob on the first seed's validation
 data, and then tunes its scale on every seed's. `compressed` takes the runs of compress/lenet5.sh.
 """
@@ -59,10 +59,11 @@ def regression_task(seed, device):
     return Task(partial(_two_hidden_layers, 3, 1), settings, train, 512, *held_out)
 
 
-def mnist_task(seed, device):
-    settings = Training(6, 0.1, weight_decay=WEIGHT_DECAY, seed=seed, device=device)
-    train, *held_out = make_loaders(load_dataset(Data("mnist")), 500, Hardware(settings))
-    build = partial(_two_hidden_layers, 784, 10)
+def digits_task(seed, device):
+    settings = Training(40, 0.05, weight_decay=WEIGHT_DECAY, seed=seed, device=device)
+    data = Data("digits", validation=0.25, augment=False)
+    train, *held_out = make_loaders(load_dataset(data), 64, Hardware(settings))
+    build = partial(_two_hidden_layers, 64, 10)
     return Task(build, settings, train, len(train.targets), *map(pairs, held_out))
 
 
@@ -152,20 +153,20 @@ def regression(device, seeds=(0, 1, 2, 3, 4)):
     return contest(regression_task, device, seeds)
 
 
-def mnist(device, seeds=(0, 1, 2)):
-    return contest(mnist_task, device, seeds)
+def digits(device, seeds=(0, 1, 2)):
+    return contest(digits_task, device, seeds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="+", choices=["regression", "mnist", "compressed"])
+    parser.add_argument("cases", nargs="+", choices=["regression", "digits", "compressed"])
     parser.add_argument("--runs", default="runs/lenet5-{seed}")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
     cases = {
         "regression": regression,
-        "mnist": mnist,
+        "digits": digits,
         "compressed": lambda device: compressed(device, runs=given.runs),
     }
     passed = [report(name, cases[name](given.device), given.json) for name in given.cases]

@@ -1,7 +1,6 @@
 """The Bayesian cycle on many networks at once, with a group for each lag and hidden unit."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,10 +8,10 @@ from torch import Tensor
 from bayesnas.bayes.budget import Controller
 from bayesnas.bayes.groups import Groups
 from bayesnas.bayes.priors import Prior
-from bayesnas.engine.cycle import Cycle, Prunable, Sample
+from bayesnas.engine.cycle import Sample
 from bayesnas.engine.observer import State
+from bayesnas.identify.batched import WeightCycle, irreplaceable_curvature
 from bayesnas.identify.dynamics.fitting import Fitter
-from bayesnas.identify.equations.fitting import scaled_cholesky
 from bayesnas.settings import Pruning
 
 # A group goes when its prior variance is this share of its squared standard error.
@@ -35,28 +34,17 @@ class Evidence(Controller):
         return prior.variance() * prior.sum(curvature) > NEGLIGIBLE, torch.ones_like(prior.switch)
 
 
-class DynamicsCycle(Cycle):
+class DynamicsCycle(WeightCycle):
     def __init__(self, fitter: Fitter, ages: Sequence[int], settings: Pruning) -> None:
         """`ages` has the lag of each regressor that is an output, and 1 for the others."""
         self.fitter, self.networks = fitter, fitter.networks
         groups = fitter.simulator.stepper.groups()
         numbers = groups + (groups.max() + 1) * torch.arange(len(fitter.folds))[:, None]
-        super().__init__(
-            fitter, cast(Prunable, self), Prior(Groups(numbers)).double(), [], settings
-        )
+        super().__init__(fitter, Prior(Groups(numbers)).double(), settings)
         self.controller = Evidence(self.prior, self.networks.weight)
         first = (torch.tensor(ages).double() ** -AGEING).clamp(min=LEAST_FIRST_VARIANCE)
         self.prior.switch.view(len(numbers), -1)[:, : len(ages)] = first
         self.remove([])
-
-    def values(self) -> Tensor:
-        return self.networks.weight
-
-    def fold(self) -> None:
-        """The prior is on the weights themselves, so there are no gates to fold."""
-
-    def shrink(self, prior: Prior, strength: Tensor) -> None:
-        """The penalty is part of each step."""
 
     def curvature(self, batches: Sample) -> Tensor:
         """Neighbouring lags are near collinear, so only the curvature counts that is left once the
@@ -65,9 +53,7 @@ class DynamicsCycle(Cycle):
         local = self.fitter.quadratic()
         prior = self.networks.variance.gather(1, local.chosen)
         curvature = local.curvature * prior.sqrt()[:, None] * prior.sqrt()[:, :, None]
-        factor, scale = scaled_cholesky(curvature, torch.ones_like(prior))
-        shrinkage = torch.cholesky_inverse(factor).diagonal(0, 1, 2) * scale.square()
-        left = ((1 / shrinkage - 1) / prior).nan_to_num(0, 0, 0).clamp(min=0)
+        left = (irreplaceable_curvature(curvature, torch.ones_like(prior)) / prior).nan_to_num(0, 0)
         return torch.zeros_like(self.values()).scatter(1, local.chosen, left)
 
     def remove(self, batches: Sample) -> None:

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import State
 from bayesnas.engine.trainer import Trainer
+from bayesnas.identify.batched import scaled_cholesky
 from bayesnas.identify.dynamics.series import Runs, Series
 from bayesnas.identify.dynamics.settings import Dynamics
 from bayesnas.identify.dynamics.simulation import Simulator
-from bayesnas.identify.equations.fitting import scaled_cholesky
 from bayesnas.settings import Training
 
 WARMUP_HORIZONS = (1,) * 6 + (8,) * 6 + (32,) * 6  # a long simulation is chaotic to start from
