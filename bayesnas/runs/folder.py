@@ -23,6 +23,7 @@ _INCIDENTAL = {
     "device",
     "devices",
     "precision",
+    "calibration",
     "dataset.download",
     "dataset.memory",
 }

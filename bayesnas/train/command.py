@@ -63,7 +63,8 @@ def run(settings: TrainCommand) -> None:
         return result
 
     def calibration(result: Result) -> Result:
-        return calibrate(trainer.model, loaders, folder, result["macs"], trainer.settings.epochs)
+        epochs, samples = trainer.settings.epochs, settings.calibration
+        return calibrate(trainer.model, loaders, folder, result["macs"], epochs, samples)
 
     execute(folder, hardware, work, store, partial(_summarise, folder, dataset), calibration)
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from bayesnas.settings import Command, Network, Training, setting, with_default
 from bayesnas.train.recipes import recipe
+from bayesnas.uncertainty.settings import Calibrated
 
 
 @dataclass
@@ -32,7 +33,7 @@ class TrainSettings(Training):
 
 
 @dataclass
-class TrainCommand(TrainSettings, Command):
+class TrainCommand(Calibrated, TrainSettings, Command):
     """Train the network of an architecture.json, by default on the data it was searched on.
 
     A training setting that is null follows the published recipe for the space and the data.
