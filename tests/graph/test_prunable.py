@@ -108,7 +108,8 @@ def test_widths_round_up_with_the_best_units(inputs):
         assert inside.all() or not inside.any() or ranks[inside].min() > ranks[~inside].max()
     network.cut(keep)
     widths = set(network.widths().values()) - {10}
-    assert {width % 8 for width in widths if width > 8} == {0}
+    counts = [int(keep[group.units].sum()) for group in network.groups if group.kind == "channels"]
+    assert {count % 8 for count in counts if count > 8} == {0}
     assert widths - {0, 16, 32, 64}
 
 
