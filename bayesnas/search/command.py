@@ -53,7 +53,8 @@ def _summarise(folder: RunFolder, settings: SearchCommand, result: Result) -> Su
     if settings.data_root:
         arguments.append(f"data_root={settings.data_root}")
     command = f"python -m bayesnas.train {shlex.join(arguments)}"
-    return Summary(rows, f"Next, train it (add preset=quick for a trial):\n  {command}")
+    trial = "epochs=1" if settings.space.name == "tree" else "preset=quick"
+    return Summary(rows, f"Next, train it (add {trial} for a trial):\n  {command}")
 
 
 def _cell_rows(space: str, result: Result) -> dict[str, str]:

@@ -3,7 +3,7 @@ epochs: 1
 cycles: 6
 curvature_samples: 256
 dataset:
-  limit: 20000
+  limit: 16000
   size: 16
 space:
-  cells: 6
+  cells: 3

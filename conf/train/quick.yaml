@@ -5,8 +5,9 @@ batch_size: 64
 drop_path: 0
 auxiliary: 0
 cutout: 0
+calibration: 0
 dataset:
-  limit: 12000
+  limit: 6000
 network:
-  cells: 6
+  cells: 3
   channels: 16

@@ -32,6 +32,7 @@ TINY_COMPRESS = [
     "cycles=3",
     "curvature_samples=64",
     "budget.macs=0.4",
+    "calibration=0",
 ]
 
 

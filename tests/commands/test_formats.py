@@ -28,7 +28,8 @@ def run_again(tmp_path, monkeypatch):
 
     def run(folder):
         config = yaml.safe_load((STORED / folder / "config.yaml").read_text())
-        return command(config["command"], *arguments_of(config))
+        uncalibrated = [] if config["command"] == "search" else ["calibration=0"]
+        return command(config["command"], *arguments_of(config), *uncalibrated)
 
     return run
 

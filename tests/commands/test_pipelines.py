@@ -47,7 +47,15 @@ def test_the_suggested_command_trains_and_exports_the_cell(searched, tmp_path, c
     _, _, module, *arguments = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert module == "bayesnas.train"
     assert (
-        command("train", *arguments, "epochs=5", "batch_size=64", "cutout=0.25", f"out={tmp_path}")
+        command(
+            "train",
+            *arguments,
+            "epochs=5",
+            "batch_size=64",
+            "cutout=0.25",
+            "calibration=0",
+            f"out={tmp_path}",
+        )
         == 0
     )
 

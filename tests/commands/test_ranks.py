@@ -35,7 +35,7 @@ def test_two_ranks_measure_as_one_and_end_with_one_network(name, arguments, tmp_
 
 def test_the_devices_setting_starts_the_ranks_and_leaves_one_folder(searched, tmp_path):
     options = f"arch={searched}", "devices=2", "device=cpu", "epochs=3", "batch_size=64", "lr=0.1"
-    job = python("-m", "bayesnas.train", *options, cwd=tmp_path)
+    job = python("-m", "bayesnas.train", *options, "calibration=0", cwd=tmp_path)
     assert job.returncode == 0, job.stderr
     (result,) = tmp_path.glob("*/*/result.json")
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]

@@ -31,7 +31,7 @@ def test_search_train_and_compress_chain_by_folder(name, share, tmp_path):
     options = f"space={name}", f"budget.params={share}", "cycles=2", "curvature_samples=64"
     assert command("search", *SMALL, *sizes, *options, f"out={found}") == 0
     assert len(events(found).Images("cell")) == 2
-    assert command("train", f"arch={found}", *SMALL, f"out={trained}") == 0
+    assert command("train", f"arch={found}", *SMALL, "calibration=0", f"out={trained}") == 0
     assert result(trained)["params"] == result(found)["params"]
     if name == "nasbench201":
         (table := tmp_path / "table.csv").write_text(f"arch,score\n{result(found)['cell']},12.5\n")
@@ -39,7 +39,7 @@ def test_search_train_and_compress_chain_by_folder(name, share, tmp_path):
         return
     assert any(result(found)["cell"].values())
     options = f"model.name={trained}", "budget.macs=0.8", "cycles=1", "curvature_samples=16"
-    assert command("compress", "model=run", *options, *SMALL, f"out={cut}") == 0
+    assert command("compress", "model=run", *options, *SMALL, "calibration=0", f"out={cut}") == 0
     assert result(cut)["dense"]["test_accuracy"] == result(trained)["test_accuracy"]
     assert result(cut)["macs"] <= 0.8 * result(trained)["macs"]
 
@@ -62,7 +62,7 @@ def test_a_cell_moves_to_imagenet_and_into_timm(searched, photos, tmp_path):
         assert command("train", f"arch={searched}", *data) == 2
     assert trainer.call_args.args[0].network == Layout((3, 80, 90), 2, 14, 48, "imagenet")
     options = "epochs=2", "batch_size=4", "network.cells=3", "network.channels=4", f"out={run}"
-    assert command("train", f"arch={searched}", *data, *options) == 0
+    assert command("train", f"arch={searched}", *data, *options, "calibration=0") == 0
     assert events(run).Scalars("train/lr")[0].value == pytest.approx(0.1 * 0.97)
 
     register("found_cell", run)

@@ -26,7 +26,11 @@ STEPS = 12
 
 def arguments_for(name, searched):
     sizes = ["dataset.limit=96", "batch_size=16", "epochs=2"]
-    own = {"search": TINY_SEARCH, "train": [f"arch={searched}"], "compress": TINY_COMPRESS}
+    own = {
+        "search": TINY_SEARCH,
+        "train": [f"arch={searched}", "calibration=0"],
+        "compress": TINY_COMPRESS,
+    }
     return [*own[name], *sizes]
 
 

@@ -98,7 +98,7 @@ def test_a_network_that_train_made(tmp_path):
     arch.write_text(
         Architecture({"normal": links, "reduction": links}, Layout((1, 8, 8), 10, 3, 8)).to_json()
     )
-    small = "dataset.limit=256", "epochs=1"
+    small = "dataset.limit=256", "epochs=1", "calibration=0"
     assert command("train", f"arch={arch}", "dataset=digits", *small, f"out={run}") == 0
     result = result_of(tmp_path / "small", "model=run", f"model.name={run}", *small, "cycles=1")
     earlier = json.loads((run / "result.json").read_text())

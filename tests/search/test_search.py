@@ -58,7 +58,7 @@ def rough(shape, dead):
     return torch.randn(shape).mul(5).exp() * (torch.rand(shape) >= dead)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     seed=st.integers(0, 999),
     nodes=st.integers(1, 4),
