@@ -14,7 +14,7 @@ from bayesnas.engine.cycle import Cycle, Sample
 from bayesnas.engine.fit import check_fit
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import CycleReport, Observer
-from bayesnas.engine.trainer import Batches, Trainer, check_batches
+from bayesnas.engine.trainer import Batches, Trainer
 from bayesnas.errors import UserError
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork
@@ -71,7 +71,6 @@ class Search:
         data: Layout | None = None,
     ) -> None:
         """`data` are those of the network to train, if they are not the supernet's."""
-        check_batches(batches)
         hardware.seed(settings.seed)
         self.settings, self.supernet = settings, Supernet(model)
         self.options, budget = self.supernet.options, settings.budget.given()
