@@ -1,18 +1,13 @@
-"""The fused curvature rules beside their plain forms, for checking and timing.
+"""The fused curvature rules beside their plain forms, for checking and timing."""
 
-`python -m tools.benchmarks.curvature` prints what `hessian_diagonal` costs on the CPU.
-"""
-
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from bayesnas.curvature import METHODS, hessian_diagonal
 from bayesnas.kernels import curvature
 from bayesnas.kernels.curvature import Geometry
 
@@ -85,49 +80,3 @@ def _case(rule: str, *args: Any) -> Case:
         return plain(*(arg.double() if isinstance(arg, Tensor) else arg for arg in args))
 
     return rule, partial(fused, *args), partial(plain, *args), reference
-
-
-def cost_in_gradient_steps(model: nn.Module, inputs: Tensor, repeats: int = 3) -> dict[str, float]:
-    """The least CPU time of each method on one batch, over that of a forward and backward pass."""
-    targets = torch.zeros(len(inputs), dtype=torch.long)
-
-    def least_time(consume: Callable[[Iterator[tuple[Tensor, Tensor]]], object]) -> float:
-        times = []
-
-        def batches() -> Iterator[tuple[Tensor, Tensor]]:
-            for _ in range(repeats):
-                start = time.process_time()
-                yield inputs, targets
-                times.append(time.process_time() - start)
-
-        consume(batches())
-        return min(times)
-
-    def train(batches: Iterator[tuple[Tensor, Tensor]]) -> None:
-        for x, y in batches:
-            model.zero_grad()
-            functional.cross_entropy(model(x), y).backward()
-
-    step = least_time(train)
-    return {
-        method: least_time(partial(hessian_diagonal, model, method=method)) / step
-        for method in METHODS
-    }
-
-
-def main() -> None:
-    from torchvision import models
-
-    cifar_resnet = models.resnet18(num_classes=10)
-    cifar_resnet.conv1, cifar_resnet.maxpool = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
-    for name, model, shape in [
-        ("ResNet-18, 3x3 stem", cifar_resnet, (32, 3, 32, 32)),
-        ("ResNet-18, stock stem", models.resnet18(num_classes=10), (64, 3, 32, 32)),
-        ("MobileNetV3-Small", models.mobilenet_v3_small(num_classes=10), (16, 3, 128, 128)),
-    ]:
-        costs = cost_in_gradient_steps(model, torch.randn(shape))
-        print(name, shape, *(f"{method} {cost:.1f}" for method, cost in costs.items()), sep="  ")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""How streaming scales with the number of images, and what batches cost beside a training step."""
+"""How streaming scales with the number of images."""
 
 import os
 import tempfile
@@ -8,13 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from torch.nn import functional
 
-from bayesnas.data.dataset import Dataset, Split
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import TrainingLoader
-from bayesnas.data.sources import PHOTOS
-from bayesnas.models.cells import space
 from bayesnas.settings import Data
 from tools.benchmarks.timing import in_new_process, median_seconds, peak_megabytes
 
@@ -54,30 +50,8 @@ def stream(folder, device, epochs):
     }
 
 
-def share_of_a_step(device):
-    """Images of CIFAR's size with its augmentation, beside a step of the standard supernet."""
-    shape, count = (3, 32, 32), 100 * BATCH
-    split = Split(torch.randint(256, (count, 32, 32, 3)).byte(), torch.randint(CLASSES, (count,)))
-    moments = torch.zeros(3), torch.ones(3)
-    loader = TrainingLoader(
-        Dataset("noise", [], split, None, None, *moments, PHOTOS, shape, shape), BATCH, device
-    )
-    batch = median_seconds(lambda: sum(1 for _ in loader), device, 3, warmups=1) / len(loader)
-    model = space("darts", shape, CLASSES).to(device, memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, fused=True)
-    inputs, targets = next(iter(loader))
-
-    def step():
-        optimizer.zero_grad()
-        functional.cross_entropy(model(inputs), targets).backward()
-        optimizer.step()
-
-    seconds = median_seconds(step, device, 3, warmups=1)
-    return {"images/s": BATCH / batch, "share of a step": batch / (batch + seconds)}
-
-
 def run(device, images=640):
-    """Yield a row for `images` streamed photos, for ten times as many, and for data in memory."""
+    """Yield a row for `images` streamed photos, and for ten times as many."""
     with tempfile.TemporaryDirectory() as scratch:
         rows = []
         for count, epochs in ((images, 5), (10 * images, 1)):
@@ -87,4 +61,3 @@ def run(device, images=640):
             ratio = row["epoch s"] / rows[0]["epoch s"]
             ok = row["added MB"] <= CAP_MB and ratio <= MOST_TIME_RATIO
             yield {"case": f"{count:,} streamed photos", **row, "time/first": ratio, "ok": ok}
-    yield {"case": "32 px, in memory", **share_of_a_step(device)}

@@ -8,30 +8,31 @@ from torch import nn
 from torch.nn import functional
 
 
-def norm(channels):
-    return nn.BatchNorm2d(channels, affine=False)
+def norm(channels, affine=False):
+    return nn.BatchNorm2d(channels, affine=affine)
 
 
-def separable(channels, kernel, stride, dilation=1):
+def separable(channels, kernel, stride, dilation=1, affine=False):
     padding = dilation * (kernel // 2)
     return [
         nn.ReLU(),
         nn.Conv2d(channels, channels, kernel, stride, padding, dilation, channels, bias=False),
         nn.Conv2d(channels, channels, 1, bias=False),
-        norm(channels),
+        norm(channels, affine),
     ]
 
 
-def projection(inputs, outputs):
-    return nn.Sequential(nn.ReLU(), nn.Conv2d(inputs, outputs, 1, bias=False), norm(outputs))
+def projection(inputs, outputs, affine=False):
+    conv = nn.Conv2d(inputs, outputs, 1, bias=False)
+    return nn.Sequential(nn.ReLU(), conv, norm(outputs, affine))
 
 
 class Halve(nn.Module):
-    def __init__(self, inputs, outputs):
+    def __init__(self, inputs, outputs, affine=False):
         super().__init__()
         self.even = nn.Conv2d(inputs, outputs - outputs // 2, 1, stride=2, bias=False)
         self.odd = nn.Conv2d(inputs, outputs // 2, 1, stride=2, bias=False)
-        self.norm = norm(outputs)
+        self.norm = norm(outputs, affine)
 
     def forward(self, x):
         x = x.relu()
@@ -53,13 +54,18 @@ def candidates(c, stride):
     ]
 
 
+class Mixed(nn.ModuleList):
+    def forward(self, x, weights):
+        return sum(weight * operation(x) for operation, weight in zip(self, weights, strict=True))
+
+
 class PlainCell(nn.Module):
     def __init__(self, widths, channels, reduces, after_reduction):
         super().__init__()
         self.older = (Halve if after_reduction else projection)(widths[0], channels)
         self.newer = projection(widths[1], channels)
         self.edges = nn.ModuleList(
-            nn.ModuleList(candidates(channels, 2 if reduces and source < 2 else 1))
+            Mixed(candidates(channels, 2 if reduces and source < 2 else 1))
             for node in range(2, 6)
             for source in range(node)
         )
@@ -68,14 +74,8 @@ class PlainCell(nn.Module):
         states = [self.older(older), self.newer(newer)]
         edges = zip(self.edges, weights, strict=True)
         for _ in range(4):
-            mixed = [
-                sum(
-                    weight * operation(state)
-                    for operation, weight in zip(*next(edges), strict=True)
-                )
-                for state in states
-            ]
-            states.append(sum(mixed))
+            entering = zip(states, edges, strict=False)
+            states.append(sum(edge(state, gates) for state, (edge, gates) in entering))
         return torch.cat(states[2:], dim=1)
 
 

@@ -14,12 +14,10 @@ def median_seconds(function, device, repeats, warmups=2, calls=1):
     """The median time of a call, over `repeats` bursts of `calls` each."""
     times = []
     for _ in range(warmups + repeats):
-        _wait(device)
-        start = time.perf_counter()
+        start = now(device)
         for _ in range(calls):
             function()
-        _wait(device)
-        times.append((time.perf_counter() - start) / calls)
+        times.append((now(device) - start) / calls)
     return statistics.median(times[warmups:])
 
 
@@ -45,6 +43,21 @@ def relative_error(actual, wanted):
     return float((actual - wanted).norm() / wanted.norm())
 
 
-def _wait(device):
+def now(device):
+    """In seconds, once the device has caught up."""
     if device == "cuda":
         torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Stopwatch:
+    """`function`, with the `seconds` that its calls have taken."""
+
+    def __init__(self, function, device):
+        self.function, self.device, self.seconds = function, device, 0.0
+
+    def __call__(self, *arguments):
+        start = now(self.device)
+        result = self.function(*arguments)
+        self.seconds += now(self.device) - start
+        return result
