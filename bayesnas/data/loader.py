@@ -1,5 +1,6 @@
 """Batches from data that stay on the device, or stream to it, augmented a batch at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
@@ -12,6 +13,8 @@ from bayesnas.data.dataset import Augmentation, Dataset, Split
 from bayesnas.data.samples import as_floats, fit
 from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
+
+_VALUES_AT_ONCE = 2**19
 
 
 class Standardise(nn.Module):
@@ -39,7 +42,14 @@ class Loader:
         self.dataset, self.split = dataset, split
         self.inputs = split.inputs.to(device) if isinstance(split.inputs, Tensor) else split.inputs
         self.targets = split.targets.to(device)
-        self.standardise = Standardise(dataset).to(device)
+        # One for each value: broadcasting over a few channels, side by side, is not vectorised.
+        self._mean, self._std = (
+            moment.to(device).repeat(*dataset.shape[1:], 1).movedim(-1, 0)
+            for moment in (
+                dataset.mean.expand(dataset.shape[0]),
+                dataset.std.expand(dataset.shape[0]),
+            )
+        )
         self.batch_size = min(batch_size, len(self.targets))
 
     def __len__(self) -> int:
@@ -48,15 +58,26 @@ class Loader:
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         return self._batches(torch.arange(len(self.targets)), self.batch_size)
 
+    def standardise(self, x: Tensor) -> Tensor:
+        """In place."""
+        return x.sub_(self._mean).div_(self._std)
+
     def _batches(self, order: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         inputs, device = self.inputs, self.targets.device
-        rows: Sequence[Tensor] = order.to(device).split(size) if len(order) else ()
+        together = size * self._batches_at_once(size)
+        rows: Sequence[Tensor] = order.to(device).split(together) if len(order) else ()
         if isinstance(inputs, Stream):
-            samples = inputs.batches(order.split(size))
+            samples = inputs.batches(order.split(together))
         else:
             samples = (inputs.index_select(0, row) for row in rows)
-        for row, batch in zip(rows, samples, strict=False):
-            yield self._prepared(batch.to(device)), self.targets[row]
+        for row, chunk in zip(rows, samples, strict=False):
+            prepared, targets = self._prepared(chunk.to(device)), self.targets.index_select(0, row)
+            yield from zip(prepared.split(size), targets.split(size), strict=True)
+
+    def _batches_at_once(self, size: int) -> int:
+        """Starting the operations costs a small batch more than running them."""
+        values = max(math.prod(self.dataset.shape), math.prod(self.split.shape))
+        return max(1, _VALUES_AT_ONCE // (size * values))
 
     def _prepared(self, samples: Tensor) -> Tensor:
         return self.standardise(fit(as_floats(samples.movedim(-1, 1)), self.dataset.shape))
@@ -105,6 +126,10 @@ class TrainingLoader(Loader):
     def with_cutout(self, x: Tensor) -> Tensor:
         hole = round(self.augmentation.cutout * min(x.shape[2:]))
         return cut_out(x, hole) if hole else x
+
+    def _batches_at_once(self, size: int) -> int:
+        # Each batch is augmented under its own step's seed, so that a run can resume anywhere.
+        return super()._batches_at_once(size) if self.augmentation == Augmentation() else 1
 
     def _prepared(self, samples: Tensor) -> Tensor:
         shift = round(self.augmentation.shift * min(samples.shape[1:-1]))

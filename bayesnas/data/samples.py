@@ -17,7 +17,7 @@ MOMENT_SAMPLES = 512  # read from a stream to estimate its mean and deviation
 
 
 def as_floats(samples: Tensor) -> Tensor:
-    return samples / 255 if samples.dtype == torch.uint8 else samples
+    return samples.float().div_(255) if samples.dtype == torch.uint8 else samples
 
 
 def fit(samples: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -28,7 +28,7 @@ def fit(samples: Tensor, shape: tuple[int, ...]) -> Tensor:
             kept = max(1, round(side * scale))
             samples = samples.narrow(axis, (samples.shape[axis] - kept) // 2, kept)
         samples = functional.interpolate(samples, shape[1:], mode="bilinear", antialias=True)
-    return samples.expand(-1, *shape)
+    return samples if samples.shape[1] == shape[0] else torch.cat([samples] * shape[0], dim=1)
 
 
 def within(shape: tuple[int, ...], size: int | None) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from bayesnas.kernels.branch import Branch, Step
 from bayesnas.kernels.gated_sum import gated_sum
-from bayesnas.kernels.pool import pool
+from bayesnas.kernels.pool import even_and_odd, pool
 
 
 class State:
@@ -140,7 +140,8 @@ class FactorisedReduction(Operation):
         height, width = x.shape[2:]
         if height % 2 or width % 2:
             x = functional.pad(x, (0, width % 2, 0, height % 2))
-        halves = self.even(x[:, :, ::2, ::2].relu()), self.odd(x[:, :, 1::2, 1::2].relu())
+        even, odd = even_and_odd(x)
+        halves = self.even(even.relu()), self.odd(odd.relu())
         return Branch(torch.cat(halves, dim=1), (Step(self.norm),))
 
 
