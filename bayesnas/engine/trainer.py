@@ -17,6 +17,7 @@ from bayesnas.curvature import Gate
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.losses import accuracy_of, loss_of
 from bayesnas.engine.observer import Observer, State
+from bayesnas.engine.replay import Replay
 from bayesnas.errors import Stopped, UserError
 from bayesnas.graph.capture import evaluating
 from bayesnas.settings import Training
@@ -46,7 +47,9 @@ class Trainer:
         hardware: Hardware,
         *,
         gate_lr: float = 0.0,
+        replays: bool = False,
     ) -> None:
+        """With `replays`, a GPU runs each step's passes as a `Replay`."""
         check_batches(batches)
         self.model, self.batches, self.settings = model, batches, settings
         self.hardware, self.gate_lr, self.observer = hardware, gate_lr, Observer()
@@ -55,6 +58,8 @@ class Trainer:
         self.saved = nn.ModuleDict({"model": model})  # what checkpoints hold, with the momenta
         self._stream: Iterator[Sequence[Tensor]] | None = None
         self._recent: list[Tensor] = []
+        self._replays = replays and hardware.device.type == "cuda"
+        self._replay: Replay | None = None
         hardware.place(model)
         self.bind({})
 
@@ -87,6 +92,8 @@ class Trainer:
         for name, parameter in named.items():
             momentum = torch.zeros_like(parameter).copy_(momenta.get(name, torch.tensor(0)))
             self.optimizer.state[parameter]["momentum_buffer"] = momentum
+        if self._replays:
+            self._replay = Replay(self._passes, self.parameters)
 
     def train(self, until: int | None = None, after_step: Callable[[], None] | None = None) -> None:
         """Go on to step `until`, or to the end."""
@@ -165,13 +172,16 @@ class Trainer:
             self.seed(1, self.step, self.hardware.rank)
         return self.hardware.load(next(self._stream))
 
-    def _update(self, inputs: Tensor, targets: Tensor) -> bool:
-        """Take one step, and say whether any rank was asked to stop."""
+    def _passes(self, inputs: Tensor, targets: Tensor) -> Tensor:
         with self.hardware.autocast():
             loss, outputs = self.objective(inputs, targets)
         self.optimizer.zero_grad()
         loss.backward()
-        figures = self._figures(loss.detach(), outputs.detach(), targets)
+        return self._figures(loss.detach(), outputs.detach(), targets)
+
+    def _update(self, inputs: Tensor, targets: Tensor) -> bool:
+        """Take one step, and say whether any rank was asked to stop."""
+        figures = (self._replay or self._passes)(inputs, targets)
         stop = self.observer.stop_requested
         if self.hardware.ranks > 1:
             votes = figures.new_full([1], stop)

@@ -24,6 +24,7 @@ _INCIDENTAL = {
     "devices",
     "precision",
     "calibration",
+    "cuda_graphs",
     "dataset.download",
     "dataset.memory",
 }

@@ -35,6 +35,9 @@ class SearchSettings(Pruning):
         least=0,
         below=1,
     )
+    cuda_graphs: bool = setting(
+        False, "on a GPU, replay each step as one graph; not yet run on one"
+    )
 
 
 @dataclass

@@ -122,7 +122,7 @@ def errors(case, device):
 def run(device, cases, repeats=3):
     """Yield a row for each case: our speed, and how many times each plain form's it is."""
     for name, case in cases.items():
-        standard = case == SUPERNETS["standard"]
+        standard = case == SUPERNETS["standard"] and device == "cpu"
         rivals = [PLAIN, LAST, COMPILED] if standard else [PLAIN, LAST]
         ours, *theirs = (in_new_process(measure, c, case, device, repeats) for c in (OURS, *rivals))
         speeds = {
