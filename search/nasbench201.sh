@@ -18,4 +18,5 @@ variant half bayesnas.search budget.params=765773  # half the network of 3x3 con
 variant longer bayesnas.search epochs=3
 variant magnitude tools.benchmarks.magnitude_search
 variant diagonal bayesnas.search curvature=diagonal
-variant paper bayesnas.search preset=paper
+variant paper bayesnas.search preset=paper epochs=1 cycles=10  # the data and cycles of the others
+variant unrationed bayesnas.search weightless=6

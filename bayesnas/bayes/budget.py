@@ -71,10 +71,16 @@ class Controller(nn.Module):
                     f"has {smallest}: raise it to at least that."
                 )
 
-    def decide(self, curvature: Tensor, progress: float) -> tuple[Tensor, Tensor]:
-        """Update the prior from the curvature of gates at 1. Return the groups that stay, and
-        every group's temperature. At `progress` 1 the targets are met.
+    def decide(self, curvature: Tensor, progress: float) -> Tensor:
+        """Update the prior from the curvature of gates at 1, and return the groups that stay.
+
+        At `progress` 1 the targets are met.
         """
+        plan = None
+        if progress < 1 and any((q.counts(self.prior.alive) > q.most).any() for q in self.quotas):
+            # Rivals for one place all count towards the size for now. That must not cost the
+            # groups that would stay if this cycle were the last.
+            plan = self.decide(curvature, 1)
         prior, ones = self.prior, torch.ones_like(curvature)
         prices = torch.zeros_like(prior.switch)
         mean = prior.sum(curvature) / self.members
@@ -89,7 +95,7 @@ class Controller(nn.Module):
         order = prior.attainable(worth).argsort(stable=True)
         uncertain = placed & (entropy(prior.variance()) > 0)
         order = order[uncertain[order].argsort(stable=True)]
-        return self.admit(order[prior.alive[order]], progress, mean), temperature
+        return self.admit(order[prior.alive[order]], progress, mean, plan)
 
     def _ration(
         self, curvature: Tensor, quotas: Sequence[Quota], prices: Tensor
@@ -125,9 +131,11 @@ class Controller(nn.Module):
         index = min(bisect_left(_LOG_TAUS, True, key=met), len(_LOG_TAUS) - 1)
         return prices + 10 ** _LOG_TAUS[index] * costs
 
-    def admit(self, worst_first: Tensor, progress: float, curvature: Tensor) -> Tensor:
-        """Keep a connected core, then the best groups for as long as they fit."""
-        kept = self.prior.skeleton(worst_first)
+    def admit(
+        self, worst_first: Tensor, progress: float, curvature: Tensor, plan: Tensor | None = None
+    ) -> Tensor:
+        """Keep the `plan` or a connected core, then the best groups for as long as they fit."""
+        kept = self.prior.skeleton(worst_first) if plan is None else plan
         if self.over_budget(kept):
             cores = partial(self._core_at, curvature)
             index = bisect_left(_LOG_TAUS, True, key=lambda tau: not self.over_budget(cores(tau)))

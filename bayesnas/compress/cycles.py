@@ -132,11 +132,11 @@ class WeightCycle(CuttingCycle):
         )
         return torch.cat([diagonals[name].flatten() for name in self._groupings])
 
-    def shrink(self, prior: Prior, strength: Tensor) -> None:
-        self._shrink_by(prior, self.rate(self.settings.lr) * strength)
+    def shrink(self, prior: Prior) -> None:
+        self._shrink_by(prior, self.penalty_step(self.settings.lr))
 
     def remove(self, batches: Sample) -> None:
-        self._shrink_by(self.prior, torch.zeros_like(self.strength))
+        self._shrink_by(self.prior, 0.0)
         if self.done + 1 == self.settings.cycles:
             network = self.subject.network
             keep = network.legalise(network.active(), torch.zeros(len(network.keep)))
@@ -160,9 +160,9 @@ class WeightCycle(CuttingCycle):
         weights = self.subject.network.layer_weights()
         self._weights = [weights[name] for name in self._groupings if name in weights]
 
-    def _shrink_by(self, prior: Prior, step: Tensor) -> None:
-        values = self.values().to(step.device)
-        prior.shrink(values, step.where(prior.alive, torch.inf))
+    def _shrink_by(self, prior: Prior, step: float) -> None:
+        values = self.values().to(prior.alive.device)
+        prior.shrink(values, torch.where(prior.alive, step, torch.inf))
         parts = values.split([weight.numel() for weight in self._weights])
         for weight, part in zip(self._weights, parts, strict=True):
             weight.detach().copy_(part.view(weight.shape))

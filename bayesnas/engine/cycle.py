@@ -58,11 +58,9 @@ class Cycle:
         tempers = not settings.lambda_
         self.controller = Controller(prior, limits, self.members, quotas) if tempers else None
         self.done = torch.tensor(0)
-        self.strength = torch.full_like(prior.switch, settings.lambda_ or 0)  # of each penalty
         self._pull = 0.0  # for each step
         saved = trainer.saved["cycle"] = nn.ModuleDict({"prior": prior})
         saved.register_buffer("done", self.done)
-        saved.register_buffer("strength", self.strength)
         if self.controller is not None:
             saved["controller"] = self.controller
 
@@ -83,10 +81,7 @@ class Cycle:
         trainer.gates_from = start  # gates that learn before the weights do favour shortcuts
         self._pull = self.settings.pull * cycles / max(until - start, cycles)
         for cycle in range(int(self.done) + 1, cycles + 1):
-            device = trainer.hardware.device
-            shrink = partial(
-                self.shrink, copy.deepcopy(self.prior).to(device), self.strength.to(device)
-            )
+            shrink = partial(self.shrink, copy.deepcopy(self.prior).to(trainer.hardware.device))
             trainer.train(round(start + (until - start) * cycle / cycles), shrink)
             report(outcome := self._prune(cycle))
             while cycle == cycles and self._cut_too_little(outcome):
@@ -110,20 +105,21 @@ class Cycle:
         """The part of the curvature that `remove` could not make up for."""
         return curvature
 
-    def shrink(self, prior: Prior, strength: Tensor) -> None:
+    def shrink(self, prior: Prior) -> None:
         """The penalty's step, which follows each of the loss's.
 
         Under a budget it is a share of the Newton step `T / h`, which is 1 less the variance. A
         gradient step would depend on the loss's scale, and can drive a whole network to zero.
         """
         if self.controller is None:
-            prior.shrink(self.values(), self.rate(self.settings.gate_lr) * strength)
+            prior.shrink(self.values(), self.penalty_step(self.settings.gate_lr))
         else:
             prior.shrink(self.values(), self._pull * (1 - prior.switch))
 
-    def rate(self, lr: float) -> float:
+    def penalty_step(self, lr: float) -> float:
         """Momentum lengthens the loss's steps, and the penalty's must match."""
-        return lr * self.trainer.decay / (1 - self.settings.momentum)
+        settings = self.settings
+        return (settings.lambda_ or 0) * lr * self.trainer.decay / (1 - settings.momentum)
 
     def remove(self, batches: Sample) -> None:
         """Take out what the prior has given up. `batches` are those of the curvature."""
@@ -153,7 +149,7 @@ class Cycle:
             # The entropy's threshold has a meaning only for gates at 1.
             self.subject.fold()
             curvature = self.irreplaceable(self._measure(cycle, batches), batches)
-            alive, _ = self.controller.decide(curvature, cycle / self.settings.cycles)
+            alive = self.controller.decide(curvature, cycle / self.settings.cycles)
         variance = prior.variance()
         report = CycleReport(
             cycle,

@@ -25,7 +25,7 @@ class WeightCycle(Cycle):
     def fold(self) -> None:
         """There are no gates to fold."""
 
-    def shrink(self, prior: Prior, strength: Tensor) -> None:
+    def shrink(self, prior: Prior) -> None:
         """The penalty needs no step of its own."""
 
 

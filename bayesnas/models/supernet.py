@@ -21,6 +21,7 @@ class Supernet(nn.Module):
     scale: Tensor
     edge_gates: Tensor
     live_gates: Tensor
+    in_cell: Tensor  # for each node, whether it belongs to a cell that cannot vanish
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -36,6 +37,9 @@ class Supernet(nn.Module):
         self.register_buffer("edge_gates", edge_gates, persistent=False)
         self.register_buffer("live_gates", torch.arange(len(self.members)), persistent=False)
         self._nodes = Groups(_node_numbers(named).repeat_interleave(sizes))
+        needed = torch.tensor([bool(c.edge) and not c.optional for c in self.choices])
+        in_cell = self._nodes.sum(needed.repeat_interleave(sizes).float()) > 0
+        self.register_buffer("in_cell", in_cell, persistent=False)
         for choice, part in zip(self.choices, self.scale.split([*sizes, len(named)]), strict=False):
             if choice.scale is not None:  # from an earlier search
                 part.copy_(choice.scale[0])
@@ -65,6 +69,12 @@ class Supernet(nn.Module):
         squares = self.scale.new_zeros(len(self.members))
         squares[self.live_gates] = self._factors().detach()[0].square()
         return self._nodes.sum(squares)
+
+    def variances_to_keep(self) -> Tensor:
+        """A cell's nodes go back to 1. Norms hide how the penalty shrinks them from all but the
+        identities, which would fade. The size of any other node is part of the function.
+        """
+        return self.variances().masked_fill(self.in_cell, 1)
 
     def balance(self, variances: Tensor | float = 1.0) -> None:
         """Rescale the nodes to these `variances`.

@@ -53,10 +53,10 @@ class SearchCycle(Cycle):
     subject: Supernet
 
     def remove(self, batches: Sample) -> None:
-        before = self.subject.variances()
+        variances = self.subject.variances_to_keep()
         super().remove(batches)
         if self.controller is not None:
-            self.subject.balance(before)
+            self.subject.balance(variances)
 
 
 class Search:
@@ -77,7 +77,14 @@ class Search:
         self.prior = HardPrior(self.supernet.groups(), self.options.topology())
         if settings.lambda_ is None:
             self.supernet.balance()
-        self.trainer = Trainer(self.supernet, batches, settings, hardware, gate_lr=settings.gate_lr)
+        self.trainer = Trainer(
+            self.supernet,
+            batches,
+            settings,
+            hardware,
+            gate_lr=settings.gate_lr,
+            replays=settings.cuda_graphs,
+        )
 
         self.dense: Architecture | None = None
         if isinstance(model, FoundNetwork):

@@ -17,17 +17,16 @@ def controller(costs, target, base=0):
 def test_the_groups_worth_least_for_their_cost_lose_their_entropy(scale):
     costs, curvature = torch.tensor([1.0, 1, 10, 10, 2]), torch.tensor([1.0, 8, 20, 90, 0])
     budget = controller(costs, target=11)
-    alive, temperature = budget.decide(scale * curvature, progress=1)
+    alive = budget.decide(scale * curvature, progress=1)
     assert alive.tolist() == [False, True, False, True, False]
     assert (entropy(budget.prior.variance()) > 0).tolist() == alive.tolist()
-    torch.testing.assert_close(temperature / temperature[0], costs)
 
 
 def test_the_size_falls_along_the_schedule():
     torch.manual_seed(0)
     budget, sizes = controller(torch.ones(100), target=20), []
     for progress in (0.25, 0.5, 0.75, 1):
-        budget.prior.alive, _ = budget.decide(torch.rand(100), progress)
+        budget.prior.alive = budget.decide(torch.rand(100), progress)
         sizes.append(int(budget.prior.alive.sum()))
     assert sizes == [65, 40, 25, 20]
 

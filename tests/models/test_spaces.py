@@ -67,7 +67,7 @@ def decided(run, dead=0.0):
     for progress in (0.3, 0.6, 1):
         shape = run.supernet.scale.shape
         curvature = torch.randn(shape).mul(2).exp() * (torch.rand(shape) >= dead)
-        run.prior.alive, _ = run.cycle.controller.decide(curvature, progress)
+        run.prior.alive = run.cycle.controller.decide(curvature, progress)
     return run.architecture()
 
 

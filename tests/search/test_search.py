@@ -72,7 +72,7 @@ def test_budgeted_cells_are_connected_and_never_too_large(seed, nodes, dead, mea
     limit = size.base + slack * int(size.costs.sum())
     run = untrained_search(nodes, budget=Budget(**{measure: limit}))
     for progress in (0.5, 1):
-        run.prior.alive, _ = run.cycle.controller.decide(
+        run.prior.alive = run.cycle.controller.decide(
             rough(run.supernet.scale.shape, dead), progress
         )
         assert run.prior.variance().isfinite().all()

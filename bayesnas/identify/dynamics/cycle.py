@@ -28,10 +28,10 @@ class Evidence(Controller):
         super().__init__(prior, [], prior.sum(torch.ones_like(weight)))
         self._weight = weight
 
-    def decide(self, curvature: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+    def decide(self, curvature: Tensor, progress: float) -> Tensor:
         prior = self.prior
         prior.update(self._weight, curvature, 1.0)
-        return prior.variance() * prior.sum(curvature) > NEGLIGIBLE, torch.ones_like(prior.switch)
+        return prior.variance() * prior.sum(curvature) > NEGLIGIBLE
 
 
 class DynamicsCycle(WeightCycle):

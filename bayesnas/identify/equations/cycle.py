@@ -39,7 +39,7 @@ class Tempering(Controller):
         noise = rows.errors(networks).nan_to_num(posinf=0) / spare
         return (2 * math.log(rows.count) * noise).maximum(self.least)[:, None, None]
 
-    def decide(self, curvature: Tensor, progress: float) -> tuple[Tensor, Tensor]:
+    def decide(self, curvature: Tensor, progress: float) -> Tensor:
         prior, networks, temperature = self.prior, self.fitter.networks, self.temperature()
         unit = (temperature / curvature.clamp(min=LEAST_CURVATURE)).sqrt()
         values, before = networks.weight * networks.free / unit, networks.weight / self.unit
@@ -47,7 +47,7 @@ class Tempering(Controller):
         prior.switch *= change.nan_to_num(0, 0)
         prior.update(values, networks.free.double(), 1.0)
         self.unit, self._temperature = unit, temperature
-        return keep_uncertain(prior), torch.ones_like(prior.switch)
+        return keep_uncertain(prior)
 
     def precision(self) -> Tensor:
         """The quadratic that touches the reweighted penalty at the present weights."""
