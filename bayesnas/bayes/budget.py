@@ -19,6 +19,7 @@ from bayesnas.errors import UserError
 
 _LOG_TAUS = [step / 16 for step in range(-14 * 16, 4 * 16)]  # powers of ten
 _MOST_REPRIEVES = 8
+_SOFT_SLACK = 0.05  # the share of a budget that soft quotas may leave unused
 
 
 @dataclass
@@ -32,6 +33,11 @@ class Limit:
     slack: float = 1.0  # the share of the target that may be left unused
     geometric: bool = False  # whether each cycle takes the same share of what is left
     decimals: int = 0  # in messages
+
+    def share(self, everything: Tensor) -> float:
+        """How much of what the groups add to the size there is room for."""
+        base = self.size(~everything)
+        return (self.target - base) / max(self.size(everything) - base, 1e-9)
 
     def scheduled(self, dense: float, progress: float) -> float:
         if self.geometric:
@@ -143,13 +149,22 @@ class Controller(nn.Module):
         if self.over_budget(kept):
             kept = self.core.clone()
         self.core = kept.clone()
+        filled = self._grown(kept, worst_first, progress, self.quotas)
+        firm = [quota for quota in self.quotas if not quota.soft]
+        if len(firm) < len(self.quotas) and self._falls_short(filled, _SOFT_SLACK):
+            return self._grown(filled, worst_first, progress, firm)
+        return filled
+
+    def _grown(
+        self, kept: Tensor, worst_first: Tensor, progress: float, quotas: Sequence[Quota]
+    ) -> Tensor:
         targets = self._targets(progress)
         caps = [max(t, limit.size(kept)) for limit, t in zip(self.limits, targets, strict=True)]
-        places = [q.scheduled(progress).most.maximum(q.counts(kept)) for q in self.quotas]
+        places = [q.scheduled(progress).most.maximum(q.counts(kept)) for q in quotas]
 
         def fits(alive: Tensor) -> bool:
             sizes = zip((limit.size(alive) for limit in self.limits), caps, strict=True)
-            counts = zip((quota.counts(alive) for quota in self.quotas), places, strict=True)
+            counts = zip((quota.counts(alive) for quota in quotas), places, strict=True)
             return all(a <= b for a, b in sizes) and all((a <= b).all() for a, b in counts)
 
         roundings, best = self.prior.roundings(worst_first), worst_first.flip(0)
@@ -196,8 +211,10 @@ class Controller(nn.Module):
         pairs = zip(self.limits, self.dense, strict=True)
         return [limit.scheduled(dense, progress) for limit, dense in pairs]
 
-    def _falls_short(self, alive: Tensor) -> bool:
-        short = [limit.size(alive) < (1 - limit.slack) * limit.target for limit in self.limits]
+    def _falls_short(self, alive: Tensor, slack: float | None = None) -> bool:
+        short = [
+            limit.size(alive) < (1 - (slack or limit.slack)) * limit.target for limit in self.limits
+        ]
         return bool(short) and all(short)
 
     def over_budget(self, alive: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Limits on how many groups of a pool may stay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ class Quota:
 
     pool: Tensor
     most: Tensor
+    soft: bool = False  # whether it gives way where a budget would otherwise go unused
 
     def counts(self, alive: Tensor) -> Tensor:
         return self.pool[alive].bincount(minlength=len(self.most) + 1)[:-1]
@@ -20,7 +21,7 @@ class Quota:
     def scheduled(self, progress: float) -> "Quota":
         """Rounded up, so that the last rivals meet when they have trained longest."""
         excess = (self.counts(self.pool >= 0) - self.most).clamp(min=0)
-        return Quota(self.pool, self.most + (excess * (1 - progress) ** 2).ceil().long())
+        return replace(self, most=self.most + (excess * (1 - progress) ** 2).ceil().long())
 
     def best(self, merit: Tensor, alive: Tensor) -> Tensor:
         """Those of `alive` that have a place in their pool."""

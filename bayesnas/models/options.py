@@ -1,5 +1,7 @@
 """What a model's choices leave to be decided."""
 
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -69,6 +71,18 @@ class Options:
         edges = [self.edges[option.decision] for option in self.all]
         nodes = [(edge.cell, edge.target) for edge in edges]
         return self._quota(nodes, dict.fromkeys(nodes, most))
+
+    def even_nodes(self, share: float, weightless: int) -> Quota:
+        """For the nodes of cells whose edges have no limit of their own: an equal part of `share`
+        of the options with weights, and of so many `weightless` ones.
+        """
+        free = {name for name in self.edges if self._cell[name] and self._most[name] is None}
+        edges = [self.edges[o.decision] if o.decision in free else None for o in self.all]
+        nodes = [edge and (edge.cell, edge.target) for edge in edges]
+        weighted = sum(o.decision in free and o not in self._weightless for o in self.all)
+        distinct = dict.fromkeys(filter(None, nodes))
+        most = math.ceil((share * weighted + weightless) / max(len(distinct), 1))
+        return replace(self._quota(nodes, dict.fromkeys(distinct, max(most, 1))), soft=True)
 
     def weightless(self, most: int | None) -> Quota:
         """For each cell, or for all lone choices together: its weightless options with rivals."""

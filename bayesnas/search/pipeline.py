@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from bayesnas.bayes.budget import Limit
 from bayesnas.bayes.priors import HardPrior
 from bayesnas.bayes.quota import Quota
 from bayesnas.engine.cycle import Cycle, Sample
@@ -99,7 +100,7 @@ class Search:
         members = self.prior.sum(torch.ones(self.supernet.gate.weight.shape))
         limits = self.target.limits(budget, self.prior, members, settings, hardware)
         self.cycle = SearchCycle(
-            self.trainer, self.supernet, self.prior, limits, settings, self._quotas()
+            self.trainer, self.supernet, self.prior, limits, settings, self._quotas(limits)
         )
 
     def run(self, observer: Observer, validation: Batches | None = None) -> SearchResult:
@@ -132,11 +133,15 @@ class Search:
         check_fit(model, inputs, targets, self.settings.loss)
         return Target(copy.deepcopy(model), inputs, self.options)
 
-    def _quotas(self) -> list[Quota]:
+    def _quotas(self, limits: list[Limit]) -> list[Quota]:
         # No budget puts a price on operations without weights, and a short search overrates them.
         quotas = [self.options.weightless(self.settings.weightless), self.options.per_choice()]
         if self.settings.fan_in is not None:
             quotas.append(self.options.per_node(self.settings.fan_in))
+        elif limits:
+            # Or the nodes that learn first take the whole budget, and the rest only copy them.
+            share = min(limit.share(self.prior.alive) for limit in limits)
+            quotas.append(self.options.even_nodes(share, int(quotas[0].most.sum())))
         return [quota for quota in quotas if len(quota.most)]
 
     def _sizes(self) -> dict[str, int]:

@@ -28,7 +28,9 @@ class SearchSettings(Pruning):
     weightless: int | None = setting(
         None, "the most operations without weights in a cell; else one for 5 edges", least=0
     )
-    fan_in: int | None = setting(None, "the most operations into a node; 2 in a Genotype", least=1)
+    fan_in: int | None = setting(
+        None, "the most operations into a node; else an even part of the budget", least=1
+    )
     finetune: float | None = setting(
         None,
         "the share of training after the last cycle; else 0, or 0.25 for your own model",

@@ -66,3 +66,14 @@ def test_cifar10_has_its_known_size_and_statistics(data_root):
     )
     assert_close(cifar.mean, torch.tensor([0.4914, 0.4822, 0.4465]), rtol=0, atol=1e-4)
     assert_close(cifar.std, torch.tensor([0.2470, 0.2435, 0.2616]), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("batch", [2, 7, 5000])
+def test_batches_prepared_together_are_those_of_the_definition(digits, batch):
+    images = digits.train.inputs.movedim(3, 1).double()
+    images = images / 255 if digits.train.inputs.dtype == torch.uint8 else images
+    before = digits.train.inputs.clone()
+    inputs, targets = zip(*Loader(digits, digits.train, batch), strict=True)
+    assert {len(x) for x in inputs[:-1]} <= {batch}
+    torch.testing.assert_close(torch.cat(inputs), ((images - digits.mean) / digits.std).float())
+    assert torch.cat(targets).equal(digits.train.targets) and digits.train.inputs.equal(before)

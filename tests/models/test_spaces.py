@@ -105,6 +105,32 @@ def test_a_darts_budget_is_met_within_five_percent(share):
     assert 0.95 * limit <= count_params(FoundNetwork(decided(run))) <= limit
 
 
+def favouring(run, worth):
+    """The cells that a search ends with, if an option's curvature is always `worth(edge, name)`."""
+    curvature = torch.ones_like(run.supernet.scale)
+    for index, (decision, candidate) in enumerate(run.supernet.members):
+        curvature[index] = worth(run.options.edges[decision], candidate)
+    for cycle in range(1, 5):
+        run.prior.alive = run.cycle.controller.decide(curvature, cycle / 4)
+    return run.architecture()
+
+
+def test_no_node_takes_the_budget_of_the_others():
+    torch.manual_seed(0)
+    size = untrained("darts").target.costs.params
+    run = untrained("darts", budget=Budget(params=size.base + 0.14 * int(size.costs.sum())))
+    found = favouring(run, lambda edge, name: (1 + torch.rand(())) * 10 ** (edge.target == 5))
+    assert max(len(node) for nodes in found.notation().values() for node in nodes) == 3
+
+
+def test_nodes_take_more_than_their_part_rather_than_leave_the_budget_unused():
+    size = untrained("darts").target.costs.params
+    limit = size.base + 0.4 * int(size.costs.sum())
+    run = untrained("darts", budget=Budget(params=limit))
+    found = favouring(run, lambda edge, name: 100 if "dil" in name else 1)
+    assert 0.95 * limit <= count_params(FoundNetwork(found)) <= limit
+
+
 def test_two_operations_a_node_make_a_genotype_that_reads_back():
     torch.manual_seed(0)
     found = decided(untrained("darts", fan_in=2))

@@ -216,3 +216,48 @@ def test_exact_gate_curvature_through_the_cpu_kernels_matches_autograd_in_float6
         hessian = p.diag() - p.outer(p)
         wanted += torch.einsum("ai,ab,bi->i", jacobian, hessian, jacobian) / len(x)
     torch.testing.assert_close(actual, wanted.float(), rtol=1e-3, atol=1e-6 * wanted.max().item())
+
+
+def untrained_benchmark_cell(**changes):
+    checked = SearchSettings(**changes)
+    supernet = space("nasbench201", (3, 8, 8), 10, cells=3, channels=4)
+    return Search(supernet, [None], checked, Hardware(checked))
+
+
+def test_rivals_for_an_edge_do_not_crowd_out_what_the_budget_has_room_for():
+    worth = {"nor_conv_3x3": 1.3, "nor_conv_1x1": 1.0, "skip_connect": 0.1, "avg_pool_3x3": 0.1}
+    run = untrained_benchmark_cell(budget=Budget(params=765_773))
+    curvature = torch.ones_like(run.supernet.scale)
+    for index, option in enumerate(run.supernet.members):
+        curvature[index] = worth[option.candidate] * (1 + run.options.number[option] / 1000)
+    for cycle in range(1, 11):
+        run.prior.alive = run.cycle.controller.decide(curvature, cycle / 10)
+    kept = sorted(link.operation for link in run.architecture().cells["cell"])
+    assert kept == ["nor_conv_1x1"] * 4 + ["nor_conv_3x3"] * 2
+
+
+@pytest.mark.parametrize(("name", "variance"), [("nasbench201", 1), ("darts", 1), ("tree", 0.5**4)])
+def test_after_a_cycle_only_the_nodes_of_a_needed_cell_regain_unit_variance(name, variance):
+    checked = SearchSettings()
+    run = Search(space(name, (3, 8, 8), 10, cells=3), [None], checked, Hardware(checked))
+    torch.nn.init.constant_(run.supernet.gate.weight, 0.5)
+    run.supernet.fold()
+    run.cycle.remove([])
+    variances = run.supernet.variances()
+    torch.testing.assert_close(variances, torch.full_like(variances, variance))
+
+
+@pytest.mark.parametrize("name", ["darts", "nasbench201", "tree"])
+def test_a_latency_budget_holds_in_a_built_in_space(name, digits, monkeypatch):
+    def milliseconds(models, inputs):
+        return [count_macs(model, inputs) / 1e3 for model in models]
+
+    monkeypatch.setattr("bayesnas.engine.latency.milliseconds", milliseconds)
+    monkeypatch.setattr("bayesnas.models.option_cost.milliseconds", milliseconds)
+    supernet = space(
+        name, digits.shape, 10, cells=3, channels=4, nodes=None if name == "tree" else 2
+    )
+    options = {"network": Network(cells=3, channels=4), "latency_batch": 1, "cycles": 2}
+    batches = [next(iter(TrainingLoader(digits, 16)))] * 3
+    found = search(supernet, batches, budget=Budget(latency=0.7), epochs=1, **options)
+    assert 0.3 <= found.macs / counted(supernet.architecture)["macs"] <= 0.7
