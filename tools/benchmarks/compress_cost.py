@@ -22,8 +22,8 @@ class Case(NamedTuple):
     epochs: int
 
 
-# A CPU gets a quarter of the pixels and under a third of the default epochs, but all the cycles.
-CASES = {"cpu": Case(Data("cifar10", size=16), 3), "cuda": Case(Data("cifar10"), 10)}
+# A CPU gets a quarter of the pixels and 4 of the 10 default epochs, but all the cycles.
+CASES = {"cpu": Case(Data("cifar10", size=16), 4), "cuda": Case(Data("cifar10"), 10)}
 
 
 def run(device, case=None):
