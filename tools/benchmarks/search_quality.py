@@ -1,61 +1,56 @@
-"""Found DARTS cells against random ones within the same limits, all retrained alike.
-
-It runs on CIFAR-10 at 16 px, and scores on held-out training images.
-"""
+"""The recorded CIFAR-10 cell against random ones within the same limits, all retrained alike."""
 
 import statistics
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from bayesnas.data.load import load_dataset
-from bayesnas.data.loader import Loader, TrainingLoader
+from bayesnas.data.loader import make_loaders
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
-from bayesnas.models.cells import space
+from bayesnas.graph.cost import count_params
+from bayesnas.models.architecture import Architecture
+from bayesnas.models.cells import FoundNetwork, space
 from bayesnas.search.pipeline import Search
 from bayesnas.search.settings import SearchSettings
-from bayesnas.settings import Budget, Data, Network
+from bayesnas.settings import Data, Network
 from bayesnas.train.pipeline import CellTrainer
 from bayesnas.train.settings import TrainSettings
 
-SEARCH_SAMPLES = 20_000
-NETWORK = Network(cells=5, channels=16)
-BUDGET = Budget(params=0.17)  # the share that the default 3.4 M is of the usual network
-SEEDS = {"search": range(3), "random": range(5)}
+FOUND = Path(__file__).resolve().parents[2] / "search/cifar10-darts/architecture.json"
+SHORT = TrainSettings(1, 0.1, drop_path=0, auxiliary=0, network=Network(cells=8, channels=16))
+SEEDS = {"found": range(3), "random": range(5)}
 
 
-def find_cell(how, dataset, seed, device):
-    quick = {"epochs": 1, "cycles": 6, "curvature_samples": 256}
-    settings = SearchSettings(**quick, seed=seed, device=device, network=NETWORK, budget=BUDGET)
-    torch.manual_seed(seed)
-    subset = replace(dataset, train=dataset.train.subset(torch.arange(SEARCH_SAMPLES)))
-    model = space("darts", dataset.shape, len(dataset.classes), cells=NETWORK.cells)
-    search = Search(model, TrainingLoader(subset, 64, device), settings, Hardware(settings))
-    if how == "search":
-        return search.run(Observer()).architecture
-    merit = torch.rand(len(search.prior.alive))
-    search.prior.alive = search.cycle.controller.admit(merit.argsort(), 1, merit)
+def random_cell(seed):
+    """What the default search would keep if every operation's worth were a random number."""
+    settings = SearchSettings(seed=seed, device="cpu")
+    search = Search(space("darts", (3, 32, 32), 10), [None], settings, Hardware(settings))
+    worth = torch.rand(len(search.prior.alive))
+    search.prior.alive = search.cycle.controller.admit(worth.argsort(), 1, worth)
     return search.architecture()
 
 
-def retrain(architecture, dataset, seed, device):
-    settings = TrainSettings(epochs=2, lr=0.1, drop_path=0, auxiliary=0, seed=seed, device=device)
-    batches = TrainingLoader(dataset, 64, device)
-    trainer = CellTrainer(architecture, batches, settings, Hardware(settings))
-    params = trainer.run(Observer()).params
-    return params, trainer.evaluate(Loader(dataset, dataset.validation, 250, device))["accuracy"]
+def retrained(kind, seed, device):
+    architecture = Architecture.load(FOUND) if kind == "found" else random_cell(seed)
+    settings = replace(SHORT, seed=seed, device=device)
+    hardware = Hardware(settings)
+    batches, _, test = make_loaders(
+        load_dataset(Data("cifar10", validation=0)), 64, hardware, cutout=0
+    )
+    trainer = CellTrainer(architecture, batches, settings, hardware)
+    return {
+        "case": f"{kind}, seed {seed}",
+        "params at full size": count_params(FoundNetwork(architecture)),
+        "params": trainer.run(Observer()).params,
+        "test %": 100 * trainer.evaluate(test)["accuracy"],
+    }
 
 
-def run(device, seeds=SEEDS):
-    dataset = load_dataset(Data("cifar10", validation=0.2, size=16))
-    dataset = replace(dataset, augmentation=replace(dataset.augmentation, cutout=0))
-    scores = {how: [] for how in seeds}
-    for how, own in scores.items():
-        for seed in seeds[how]:
-            architecture = find_cell(how, dataset, seed, device)
-            params, accuracy = retrain(architecture, dataset, seed, device)
-            own.append(100 * accuracy)
-            yield {"case": f"{how}, seed {seed}", "params": params, "validation %": own[-1]}
-    ours, chance = map(statistics.mean, scores.values())
-    yield {"case": "mean, less random's", "validation %": ours - chance, "ok": ours > chance}
+def run(device):
+    rows = {kind: [retrained(kind, seed, device) for seed in SEEDS[kind]] for kind in SEEDS}
+    ours, chance = (statistics.mean(row["test %"] for row in own) for own in rows.values())
+    margin = {"case": "found, less random", "test %": ours - chance, "ok": ours > chance}
+    return [*rows["found"], *rows["random"], margin]
