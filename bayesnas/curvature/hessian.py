@@ -11,7 +11,8 @@ from bayesnas.curvature.factored import FactoredWalk
 from bayesnas.curvature.horizon import check_horizon
 from bayesnas.curvature.loss import OutputHessian
 from bayesnas.curvature.network import Network
-from bayesnas.curvature.stream import Batches, Estimator, Totals, mean_per_sample
+from bayesnas.curvature.stream import Batches, Estimator, mean_per_sample
+from bayesnas.curvature.walks import Walk, Walks
 from bayesnas.errors import UserError
 
 
@@ -47,26 +48,16 @@ def hessian_diagonal(
     estimator = Estimator(method, OutputHessian(loss, sigma), generator)
     check_horizon(horizon)
     chosen = _choose(model, parameters)
-    walks: dict[torch.Size, DiagonalWalk | FactoredWalk] = {}
 
-    def plan(example: Tensor) -> DiagonalWalk | FactoredWalk:
+    def plan(example: Tensor) -> Walk:
         network = Network(model, example, chosen, horizon)
         if method == "diagonal":
             return DiagonalWalk(network, estimator)
         walk = FactoredWalk(network, estimator)
         return walk if walk.separates_samples else plan(example[:1])
 
-    def add_batch(inputs: Tensor, totals: Totals) -> None:
-        with torch.autocast(inputs.device.type, enabled=False):
-            if inputs.shape[1:] not in walks:
-                walks[inputs.shape[1:]] = plan(inputs)
-            walk = walks[inputs.shape[1:]]
-            # A capture costs many batches' time, so batches are cut or filled to fit the first.
-            for part in inputs.split(walk.network.samples):
-                filler = part[:1].expand(walk.network.samples - len(part), *part.shape[1:])
-                walk.add(torch.cat([part, filler]) if len(filler) else part, len(part), totals)
-
-    return mean_per_sample(add_batch, batches, chosen, generator)
+    walks = Walks(plan)
+    return mean_per_sample(walks.add, walks.joined(batches), chosen, generator)
 
 
 def _choose(model: nn.Module, names: Iterable[str] | None) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node, map_arg
+from torch.utils._pytree import tree_leaves
 
 from bayesnas.curvature.canonical import canonical
 from bayesnas.curvature.rules import operator_name, rule_for
@@ -101,6 +102,12 @@ class Network:
             except SamplesMixed:
                 raise mixes_samples(_describe(node)) from None
         return axes
+
+    @property
+    def values(self) -> int:
+        """How many activations a batch has, its inputs included."""
+        results = tree_leaves([node.meta.get("val") for node in self.axes])
+        return sum(result.numel() for result in results if isinstance(result, Tensor))
 
     @property
     def keeps_samples_in_rows(self) -> bool:

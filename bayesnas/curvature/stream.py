@@ -89,7 +89,7 @@ def mean_per_sample(
             for name, value in parameters.items()
         }
         for batch in batches:
-            inputs = _inputs_of(batch)
+            inputs = inputs_of(batch)
             if len(inputs):
                 # The copy shields the caller's data from a first layer that works in place.
                 add_batch(inputs.detach().to(device, copy=True), totals)
@@ -99,7 +99,7 @@ def mean_per_sample(
     return {name: total.div_(samples) for name, total in totals.items()}
 
 
-def _inputs_of(batch: object) -> Tensor:
+def inputs_of(batch: object) -> Tensor:
     match batch:
         case [Tensor() as inputs, *_] if inputs.ndim:
             return inputs

@@ -162,9 +162,11 @@ def _tiled_squared_gradients(
     rows = v.flatten(2)
     total = v.new_zeros(outputs, taps)
     block = max(min(outputs, 32), min(outputs, _TILE // taps))
-    step = max(1, _PATCHES // (positions * taps))
+    # Many patches at once pay only where each pass over the totals is long.
+    step = max(1, min(_PATCHES, max(_TILE, 4 * total.numel())) // (positions * taps))
     for v_part, images in zip(rows.split(step), inputs.split(step), strict=True):
-        images = functional.pad(images.permute(0, 2, 3, 1), (0, 0, pad_x, pad_x, pad_y, pad_y))
+        images = images.permute(0, 2, 3, 1).contiguous()  # or patches are copied value by value
+        images = functional.pad(images, (0, 0, pad_x, pad_x, pad_y, pad_y))
         windows = images.unfold(1, gap_y * (height - 1) + 1, geometry.stride[0])
         windows = windows.unfold(2, gap_x * (width - 1) + 1, geometry.stride[1])
         patches = windows[..., ::gap_y, ::gap_x].movedim(3, -1).reshape(-1, positions, taps)

@@ -2,6 +2,7 @@
 
 import copy
 import doctest
+from unittest import mock
 
 import pytest
 import timm
@@ -165,3 +166,15 @@ def test_memory_is_a_training_steps(method, classes):
 
 def test_the_docstring_example():
     assert doctest.testmod(hessian) == (0, 2)
+
+
+@pytest.mark.parametrize("method", ["diagonal", "exact"])
+def test_tiny_batches_in_a_reused_tensor_are_joined_without_changing_the_result(method):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 10_000), nn.Tanh(), nn.Linear(10_000, 3)).double()
+    inputs, reused = torch.randn(130, 4).double(), torch.empty(2, 4).double()
+    batches = ((reused.copy_(part),) for part in inputs.split(2))
+    with mock.patch.object(hessian, "Network", wraps=hessian.Network) as captures:
+        joined = hessian_diagonal(model, batches, method=method)
+    assert [len(call.args[1]) for call in captures.call_args_list] == [2, 52]
+    torch.testing.assert_close(joined, hessian_diagonal(model, [(inputs,)], method=method))

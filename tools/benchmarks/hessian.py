@@ -1,6 +1,7 @@
 """What `hessian_diagonal` costs beside a gradient step, and beside BackPACK."""
 
 import statistics
+import warnings
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from bayesnas.models.resnet import resnet33
 from tools.benchmarks.timing import in_new_process, now, peak_megabytes, relative_error
 
 MOST_DIAGONAL_STEPS, MOST_MEMORY = 1.5, 2
+LEAST_MEGABYTES = 20  # a smaller step counts as this: the allocator is no more exact
 
 
 def cifar_resnet18(classes):
@@ -44,7 +46,7 @@ class Case(NamedTuple):
 
 CASES = [
     Case("LeNet-5", (256, 1, 28, 28), 10, 12, goal=1),
-    Case("LeNet-5", (8, 1, 28, 28), 10, 60, goal=1),
+    Case("LeNet-5", (8, 1, 28, 28), 10, 500, goal=1),
     Case("ResNet-18", (32, 3, 32, 32), 10, 3, goal=2),
     Case("stock ResNet-18", (8, 3, 224, 224), 1000, 4, methods=METHODS[:2]),
     Case("stock ResNet-18", (8, 3, 32, 32), 1000, 1, methods=("exact",)),
@@ -66,6 +68,7 @@ def ours(model, batches, method):
 def peer(model, batches, method):
     from backpack import backpack, extend, extensions
 
+    warnings.filterwarnings("ignore", "Full backward hook")
     extension = extensions.DiagGGNExact() if method == "exact" else extensions.DiagGGNMC()
     model = extend(model.eval(), use_converter=not isinstance(model, nn.Sequential))
     loss = extend(nn.CrossEntropyLoss())
@@ -91,11 +94,11 @@ def measure(consume, method, case, device):
         for _ in range(case.batches):
             times.append(now(device))
             yield batch
-        times.append(now(device))
 
     consume(model, batches(), method)
+    times.append(now(device))
     first, *later = (end - start for start, end in pairwise(times))
-    seconds = statistics.median(later or [first])
+    seconds = statistics.mean(later or [first])
     return {"seconds": seconds, "first": first, "MB": peak_megabytes(device) - before}
 
 
@@ -107,20 +110,21 @@ def disagreement(case, device):
 
 def run(device, cases=CASES):
     for case in cases:
-        step = in_new_process(measure, gradient_steps, None, case._replace(batches=12), device)
+        step = in_new_process(
+            measure, gradient_steps, None, case._replace(batches=max(case.batches, 6)), device
+        )
         for method in case.methods:
             own = in_new_process(measure, ours, method, case, device)
             row = {"case": f"{case.model}, {list(case.shape)}, {case.classes} classes"}
             row |= {"method": method, "steps": own["seconds"] / step["seconds"]}
             row |= {"start-up s": own["first"] - own["seconds"], "added MB": own["MB"]}
-            row["memory/step"] = own["MB"] / max(step["MB"], 1)
-            met = [row["memory/step"] <= MOST_MEMORY or own["MB"] < 20]
+            row["memory/step"] = own["MB"] / max(step["MB"], LEAST_MEGABYTES)
+            met = [row["memory/step"] <= MOST_MEMORY]
             if method == "diagonal":
                 met.append(row["steps"] <= MOST_DIAGONAL_STEPS)
             elif case.goal:
                 theirs = in_new_process(measure, peer, method, case, device)
                 row["speed/BackPACK"] = theirs["seconds"] / own["seconds"]
-                row["memory/BackPACK"] = own["MB"] / max(theirs["MB"], 1)
                 met.append(row["speed/BackPACK"] >= case.goal)
                 if method == "exact":
                     row["difference"] = in_new_process(disagreement, case, device)
