@@ -16,6 +16,7 @@ from torch.optim.swa_utils import update_bn
 from bayesnas.curvature import Gate
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.losses import accuracy_of, loss_of
+from bayesnas.engine.memory import reusing_memory
 from bayesnas.engine.observer import Observer, State
 from bayesnas.engine.replay import Replay
 from bayesnas.errors import Stopped, UserError
@@ -95,6 +96,7 @@ class Trainer:
         if self._replays:
             self._replay = Replay(self._passes, self.parameters)
 
+    @reusing_memory()
     def train(self, until: int | None = None, after_step: Callable[[], None] | None = None) -> None:
         """Go on to step `until`, or to the end."""
         until = self.total if until is None else until

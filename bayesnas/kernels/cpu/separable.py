@@ -6,7 +6,6 @@ the output ever reaches memory. The depthwise step is optional.
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
@@ -113,15 +112,21 @@ def _pack(weights: int, rows: int, columns: int, steps: Any) -> Any:
 
 
 @serial
-def _unpack_sum(out: int, shares: Any, rows: int, columns: int) -> None:
-    """Sum the workers' packed `[rows, columns]` matrices, and store the transpose."""
-    width = round_up(columns, LANES)
-    for row in range(rows):
-        for column in range(columns):
-            total = np.float32(0)
-            for share in range(len(shares)):
-                total += shares[share, row * width + column]
-            floats(out)[column * rows + row] = total
+def _summed(shares: Any) -> int:
+    """The address of the first worker's share, to which the others' are added."""
+    total = shares[0]
+    for share in range(1, len(shares)):
+        for index in range(len(total)):
+            total[index] += shares[share, index]
+    return address(total)
+
+
+@serial
+def _unpack_taps(out: int, packed: int, taps: int, channels: int) -> None:
+    for tap in range(taps):
+        row = floats(at(packed, tap * round_up(channels, LANES)))
+        for channel in range(channels):
+            floats(out)[channel * taps + tap] = row[channel]
 
 
 @serial
@@ -146,7 +151,7 @@ def _copy(out: int, out_steps: Any, source: int, steps: Any, size: Any, channels
     for y in range(size[0]):
         for x in range(size[1]):
             for c in range(0, channels, LANES):
-                value = load(source, y * steps[0] + x * steps[1] + c)
+                value = load_first(source, y * steps[0] + x * steps[1] + c, channels - c)
                 store_first(out, y * out_steps[0] + x * out_steps[1] + c, channels - c, value)
 
 
@@ -221,7 +226,7 @@ def _backward_share(
     pixels, columns = height * width, round_up(filters, LANES)
     taps = tap_offsets(window)
     buffers = (
-        _pack(pointwise, filters, channels, (channels, 1)),
+        scratch(filters * pixel),
         _pack(at(kernels, area - 1) if kernels else 0, area, channels, (-1, area)),
         _pack(kernels, area, channels, (1, area)),
         scratch(size),
@@ -230,6 +235,7 @@ def _backward_share(
         scratch((pixels + ROWS) * columns),
     )
     mixer, flipped, packed_kernels, padded, spread, work, dy = [address(a) for a in buffers]
+    _copy(mixer, (0, pixel), pointwise, (0, channels), (1, filters), channels)
     for b in range(start, stop):
         image, out = at(x, b * inputs_each * channels), at(grad, b * inputs_each * channels)
         _activate(padded, image, affine, window)
@@ -240,8 +246,8 @@ def _backward_share(
         if mixer_grad:
             if kernels:
                 depthwise(work, padded, packed_kernels, window, taps)
-            left = work if kernels else padded
-            matmul(mixer_grad, left, dy, channels, pixels, columns, (1, pixel), True)
+            mixed = work if kernels else padded
+            matmul(mixer_grad, dy, mixed, filters, pixels, pixel, (1, columns), True)
         matmul(work, dy, mixer, pixels, filters, pixel, (columns, 1), False)
         if kernels:
             if kernels_grad:
@@ -276,7 +282,7 @@ def _backward(
     filters: int,
     batch: int,
     shares: int,
-) -> None:
+) -> Any:
     grad, dots, pointwise_grad, depthwise_grad = outputs
     channels, area = geometry[2], geometry[3] ** 2
     pixel = round_up(channels, LANES)
@@ -290,9 +296,10 @@ def _backward(
             (grad, dots, mixer, kernel), add, incoming, inputs, geometry, filters, start, stop
         )
     if pointwise_grad:
-        _unpack_sum(pointwise_grad, mixers, channels, filters)
+        _copy(pointwise_grad, (0, channels), _summed(mixers), (0, pixel), (1, filters), channels)
     if depthwise_grad:
-        _unpack_sum(depthwise_grad, kernels, area, channels)
+        _unpack_taps(depthwise_grad, _summed(kernels), area, channels)
+    return mixers, kernels  # as in `_forward_share`
 
 
 @serial

@@ -34,6 +34,7 @@ _VECTOR = VectorType("float32_vector")
 register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 serial: Any = numba.njit(cache=True, nogil=True, error_model="numpy")
+inlined: Any = numba.njit(inline="always", error_model="numpy")
 parallel: Any = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=True)
 
 
@@ -174,6 +175,7 @@ def _tile(size: int, read: Callable[..., Any]) -> tuple[Any, Any]:
 
 
 ROWS = 8  # enough accumulators to hide the latency of two multiply-add units
+TILE_VECTORS = 2 if LANES == 16 else 1  # for each row; AVX-512 has twice the registers
 TAPS = 9  # a 3x3 kernel in one pass, a 5x5 kernel in three
 zero_rows, add_rows = _tile(ROWS, _load)
 _, add_scalar_rows = _tile(ROWS, _load_scalar)

@@ -13,10 +13,12 @@ from bayesnas.kernels.cpu.simd import (
     LANES,
     ROWS,
     TAPS,
+    TILE_VECTORS,
     add_rows,
     add_scalar_rows,
     add_taps,
     at,
+    inlined,
     load,
     multiples,
     serial,
@@ -80,21 +82,43 @@ def address(array: Any) -> int:
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
+@inlined
+def _put(out: int, sums: Any, columns: int, add: bool) -> None:
+    for i in range(ROWS):
+        store(out, i * columns, sums[i] + load(out, i * columns) if add else sums[i])
+
+
+@inlined
+def _product_tile(
+    out: int, left: int, right: int, depth: int, columns: int, steps: Any, add: bool, vectors: int
+) -> None:
+    """`ROWS` rows of one or two `vectors`, which share each value of `left` that is loaded."""
+    offsets = multiples(steps[0])
+    first, second = zero_rows(), zero_rows()
+    for k in range(depth):
+        scalars, row = at(left, k * steps[1]), at(right, k * columns)
+        first = add_scalar_rows(first, scalars, offsets, load(row, 0))
+        if vectors > 1:
+            second = add_scalar_rows(second, scalars, offsets, load(row, LANES))
+    _put(out, first, columns, add)
+    if vectors > 1:
+        _put(at(out, LANES), second, columns, add)
+
+
 @serial
 def matmul(
     out: int, left: int, right: int, rows: int, depth: int, columns: int, steps: Any, add: bool
 ) -> None:
     """`out = left @ right`, or `+=`. `steps` are the strides of `left`; the others are dense."""
-    offsets = multiples(steps[0])
     for row in range(0, rows, ROWS):
-        for column in range(0, columns, LANES):
-            sums = zero_rows()
-            for k in range(depth):
-                scalars = at(left, row * steps[0] + k * steps[1])
-                sums = add_scalar_rows(sums, scalars, offsets, load(right, k * columns + column))
-            for i in range(ROWS):
-                index = (row + i) * columns + column
-                store(out, index, sums[i] + load(out, index) if add else sums[i])
+        scalars = at(left, row * steps[0])
+        for column in range(0, columns, TILE_VECTORS * LANES):
+            corner, weights = at(out, row * columns + column), at(right, column)
+            # Each constant gets a loop of its own, with every sum in a register.
+            if TILE_VECTORS == 2 and column + LANES < columns:
+                _product_tile(corner, scalars, weights, depth, columns, steps, add, 2)
+            else:
+                _product_tile(corner, scalars, weights, depth, columns, steps, add, 1)
 
 
 @serial
