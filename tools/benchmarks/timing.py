@@ -1,11 +1,11 @@
 """Timing and peak memory, on a CPU or a GPU."""
 
-import resource
+import re
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 
@@ -22,11 +22,11 @@ def median_seconds(function, device, repeats, warmups=2, calls=1):
 
 
 def peak_megabytes(device):
-    """On a CPU, of the whole process."""
+    """On a CPU, of the whole process, under Linux."""
     if device == "cuda":
         return torch.cuda.max_memory_allocated() / 1e6
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    # `getrusage` would count the peak of the process that started this one.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024e-6
 
 
 def in_new_process(function, *arguments):
