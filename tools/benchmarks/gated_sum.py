@@ -19,7 +19,8 @@ SMALL_NODES = {"small": (3, 2, 5, 3, 4)}
 
 
 def forward_and_backward(function, norms, inputs, gates, upstream):
-    branches = [Branch(x, (Step(norm),)) for x, norm in zip(inputs, norms, strict=True)]
+    # Views, as PyTorch's operation counter cannot follow a module whose input is a leaf.
+    branches = [Branch(x.view_as(x), (Step(norm),)) for x, norm in zip(inputs, norms, strict=True)]
     out = function(branches, gates)
     return out, *torch.autograd.grad(out, [gates, *inputs], upstream)
 
