@@ -42,6 +42,7 @@ class Hardware:
             precision="bf16-mixed" if mixed else "32-true",
         )
         self._fabric.launch()
+        atexit.register(_disconnect)
         for process in getattr(self._fabric.strategy.launcher, "procs", ()):
             atexit.register(_end, process)
         self.device = self._fabric.device
@@ -91,6 +92,12 @@ class Hardware:
                 dense = tensor.detach().to(self.device).contiguous()
                 torch.distributed.broadcast(dense, 0)
                 tensor.detach().copy_(dense)
+
+
+def _disconnect() -> None:
+    """Fabric does this only for NCCL. A Gloo thread that outlives Python aborts the process."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

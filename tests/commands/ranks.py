@@ -1,5 +1,7 @@
 """Runs a command under torchrun, and has each rank save what it ended with and what it measured."""
 
+import atexit
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -13,7 +15,14 @@ from bayesnas.engine.cycle import Cycle
 from bayesnas.engine.trainer import Trainer
 
 
+def fail_if_still_connected():
+    """Registered first, so it runs after the package's own handlers."""
+    if distributed.is_initialized():
+        os._exit(3)
+
+
 def main():
+    atexit.register(fail_if_still_connected)
     records, name = Path(sys.argv.pop(1)), sys.argv.pop(1)
     alone, reduced, trainers = [], [], []
     measure, bind = Cycle._measure, Trainer.bind
