@@ -20,6 +20,9 @@ def test_the_groups_worth_least_for_their_cost_lose_their_entropy(scale):
     alive = budget.decide(scale * curvature, progress=1)
     assert alive.tolist() == [False, True, False, True, False]
     assert (entropy(budget.prior.variance()) > 0).tolist() == alive.tolist()
+    # A survivor's variance is 1 - T / h, and its temperature follows its cost.
+    prices = (curvature * (1 - budget.prior.variance()) / costs)[alive]
+    torch.testing.assert_close(prices[0], prices[1], rtol=1e-3, atol=0)
 
 
 def test_the_size_falls_along_the_schedule():

@@ -26,9 +26,9 @@ class Case(NamedTuple):
 CASES = {"cpu": Case(Data("cifar10", size=16), 4), "cuda": Case(Data("cifar10"), 10)}
 
 
-def run(device, case=None):
+def run(device):
     """The dense model's one epoch of training, less its first steps, gives the baseline."""
-    case = case or CASES[device]
+    case = CASES[device]
     training = Training(epochs=1, lr=0.05, device=device)
     hardware = Hardware(training)
     hardware.seed(0)

@@ -36,13 +36,13 @@ def darts_seconds(device):
     return median_seconds(step, device, 3, warmups=1) * EPOCHS * IMAGES / BATCH
 
 
-def run(device, settings=(), out=None):
+def run(device):
     theirs = in_new_process(darts_seconds, device)
     with tempfile.TemporaryDirectory() as scratch:
-        out = Path(out or scratch)
+        out = Path(scratch)
         line = [sys.executable, "-m", "bayesnas.search", f"device={device}", f"out={out}"]
         start = now(device)
-        subprocess.run([*line, *settings], stdout=sys.stderr, check=True)
+        subprocess.run(line, stdout=sys.stderr, check=True)
         seconds = now(device) - start
         params = json.loads((out / "result.json").read_text())["params"]
     row = {"seconds": seconds, "DARTS hours": theirs / 3600, "speed/DARTS": theirs / seconds}
