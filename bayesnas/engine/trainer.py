@@ -21,6 +21,7 @@ from bayesnas.engine.observer import Observer, State
 from bayesnas.engine.replay import Replay
 from bayesnas.errors import Stopped, UserError
 from bayesnas.graph.capture import evaluating
+from bayesnas.kernels.long_conv import long_convolutions
 from bayesnas.settings import Training
 
 LOG_EVERY = 10  # steps; reading a value back makes a GPU wait
@@ -74,6 +75,10 @@ class Trainer:
         outputs = self.model(inputs)
         return loss_of(self.settings.loss, outputs, targets), outputs
 
+    def descend(self) -> None:
+        """Move the parameters, whose gradients and learning rates are set."""
+        self.optimizer.step()
+
     def momenta(self) -> State:
         named = self.model.named_parameters()
         states = {name: self.optimizer.state.get(p, {}).get("momentum_buffer") for name, p in named}
@@ -84,6 +89,7 @@ class Trainer:
         named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         gates = {module.weight for module in self.model.modules() if isinstance(module, Gate)}
         self.parameters = list(named.values())
+        self._shortcuts = long_convolutions(self.parameters)
         weights = [p for p in self.parameters if p not in gates]
         groups: list[dict[str, Any]] = [
             {"params": weights, "weight_decay": self.settings.weight_decay},
@@ -175,7 +181,7 @@ class Trainer:
         return self.hardware.load(next(self._stream))
 
     def _passes(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        with self.hardware.autocast():
+        with self.hardware.autocast(), self._shortcuts:
             loss, outputs = self.objective(inputs, targets)
         self.optimizer.zero_grad()
         loss.backward()
@@ -194,7 +200,7 @@ class Trainer:
         weights, gates = self.optimizer.param_groups
         weights["lr"] = self.settings.lr * self.decay
         gates["lr"] = self.gate_lr * self.decay * (self.step >= self.gates_from)
-        self.optimizer.step()
+        self.descend()
         self._recent.append(torch.cat([figures, norm[None]]))
         return stop
 

@@ -1,0 +1,107 @@
+"""One-dimensional convolutions with long kernels, as products of Fourier coefficients.
+
+The signal is cut into overlapping blocks of twice the kernel's length. Each block then takes about
+3 multiplications an output, in place of one for every tap. The transforms are matrix products
+too, which at this size beat an FFT and follow autocast.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+# Below these, the transforms cost more than they save.
+LEAST_TAPS = 8
+LEAST_CHANNELS = 32
+MOST_TAPS = 64  # their cost grows with the kernel's length
+
+
+def long_convolutions(weights: Iterable[Tensor]) -> AbstractContextManager[Any]:
+    """A context that speeds up those of `weights` that gain. It can be entered many times."""
+    return _Substitute() if any(_gains(weight, 1) for weight in weights) else nullcontext()
+
+
+def long_conv1d(x: Tensor, weight: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
+    """`conv1d` without a bias, dilation or groups."""
+    length = (x.shape[2] + 2 * padding - weight.shape[2]) // stride + 1
+    taps = -(-weight.shape[2] // stride)
+    blocks = -(-length // (taps + 1))
+    x = _phases(x, stride, padding, (blocks + 1) * (taps + 1))
+    weight = _phases(weight, stride, 0, taps)
+    (samples, channels, _), filters = x.shape, len(weight)
+    of_block, of_kernel, back = (matrix.to(weight) for matrix in _transforms(taps))
+
+    x = x.view(samples, channels, blocks + 1, taps + 1).transpose(0, 1)
+    x = torch.cat([x[:, :, :-1], x[:, :, 1:, : taps - 1]], 3)
+    signal = (of_block @ x.reshape(-1, 2 * taps).t()).view(-1, channels, samples * blocks)
+    kernel = (of_kernel @ weight.reshape(-1, taps).t()).view(-1, filters, channels)
+    outputs = ((kernel @ signal).flatten(1).t() @ back).view(filters, samples, -1)
+    return outputs[..., :length].transpose(0, 1).contiguous()
+
+
+def _phases(x: Tensor, stride: int, before: int, length: int) -> Tensor:
+    """Make each phase of the stride a channel of `length` values, so that the stride becomes 1."""
+    if (after := length * stride - before - x.shape[2]) or before:
+        x = functional.pad(x, (before, after))
+    return x.unflatten(2, (length, stride)).transpose(2, 3).flatten(1, 2).contiguous()
+
+
+@cache
+def _transforms(taps: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Of a block, of a kernel, and back. A complex product takes three real ones."""
+    time = torch.arange(2 * taps, dtype=torch.float64, device="cpu")
+    angles = math.pi / taps * time[1:taps, None] * time
+    cos, sin = angles.cos(), angles.sin()
+    real = torch.stack([torch.ones_like(time), (-1) ** time])
+    return (
+        torch.cat([real, cos, sin, cos - sin]),
+        torch.cat([real, cos, sin, cos + sin])[:, :taps].contiguous(),
+        torch.cat([real / 2, cos + sin, cos - sin, -sin])[:, : taps + 1] / taps,
+    )
+
+
+def _gains(weight: Tensor, stride: int) -> bool:
+    return (
+        weight.dim() == 3
+        and weight.device.type == "cpu"
+        and min(weight.shape[:2]) >= LEAST_CHANNELS
+        and LEAST_TAPS * stride <= weight.shape[2] <= MOST_TAPS
+    )
+
+
+class _Substitute(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func in (torch.conv1d, torch.ops.aten.conv1d.default) and not kwargs:
+            return _conv1d(*args)
+        return func(*args, **kwargs or {})
+
+
+def _conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    step, pad, gap = (
+        v[0] if isinstance(v, tuple | list) else v for v in (stride, padding, dilation)
+    )
+    plain = x.dim() == 3 and gap == groups == 1 and not isinstance(pad, str)
+    if not (plain and _gains(weight, step)):
+        return torch.conv1d(x, weight, bias, stride, padding, dilation, groups)
+    outputs = long_conv1d(x, weight, step, pad)
+    return outputs if bias is None else outputs + bias[:, None].to(outputs)

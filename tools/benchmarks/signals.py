@@ -1,0 +1,42 @@
+"""A training step of the 1-D ResNet-33, with and without the Fourier form of its convolutions."""
+
+from contextlib import nullcontext
+
+import torch
+
+from bayesnas.engine.memory import reusing_memory
+from bayesnas.kernels.long_conv import long_convolutions
+from bayesnas.models.resnet import resnet33
+from tools.benchmarks.timing import median_seconds, relative_error
+
+BATCH, WINDOW = 16, 3000
+
+
+@reusing_memory()
+def measure(device, mixed):
+    torch.manual_seed(0)
+    model, windows = resnet33(dropout=0).to(device), torch.randn(BATCH, 1, WINDOW, device=device)
+    optimizer = torch.optim.SGD(model.parameters(), 0, 0.9, fused=True)
+    seconds, outputs = [], {}
+    for context in nullcontext(), long_convolutions(model.parameters()):
+
+        def step(context=context):
+            with torch.autocast(device, torch.bfloat16, mixed), context:
+                outputs[context] = model(windows).float()
+            optimizer.zero_grad()
+            outputs[context].square().mean().backward()
+            optimizer.step()
+
+        seconds.append(median_seconds(step, device, repeats=3, warmups=3))
+    (plain, ours), (wanted, actual) = seconds, outputs.values()
+    return {
+        "precision": "bf16-mixed" if mixed else "32",
+        "windows/s": BATCH / ours,
+        "speed/plain": plain / ours,
+        "difference": (difference := relative_error([actual], [wanted])),
+        "ok": difference < (0.02 if mixed else 1e-4),
+    }
+
+
+def run(device):
+    return (measure(device, mixed) for mixed in (False, True))
