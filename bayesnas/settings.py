@@ -166,6 +166,15 @@ class Data(Checked):
 
 
 @dataclass
+class Cutout(Checked):
+    """For the commands whose network is the one that will be used."""
+
+    cutout: float | None = setting(
+        None, "the hole's side over the image's; else 0.5 for photos", least=0, most=1
+    )
+
+
+@dataclass
 class Command(Checked):
     """What a command needs beyond its pipeline's Python function."""
 

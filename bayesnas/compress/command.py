@@ -35,7 +35,7 @@ def run(settings: CompressCommand) -> None:
     staged = replace(settings, dense=replace(settings.dense, epochs=0 if trained else epochs))
 
     hardware = Hardware(settings)
-    loaders = make_loaders(dataset, settings.batch_size, hardware)
+    loaders = make_loaders(dataset, settings.batch_size, hardware, cutout=settings.cutout)
     compression = Compression(model, loaders.train, staged, hardware)
     check_classes(compression.dense.model, compression.example, len(dataset.classes))
     work = partial(compression.run, validation=loaders.validation)

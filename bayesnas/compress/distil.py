@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bayesnas.compress.settings import CompressSettings
+from bayesnas.compress.whiten import step_whitened
 from bayesnas.data.dataset import Augmentation
 from bayesnas.data.loader import Loader, TrainingLoader
 from bayesnas.engine.hardware import Hardware
@@ -61,6 +62,12 @@ class Distiller(Trainer):
             return loss, outputs
         taught = self.teacher(inputs) if self._fixed is None else self.lessons[self._rows]
         return (1 - share) * loss + share * self._imitation(outputs, taught.float()), outputs
+
+    def descend(self) -> None:
+        # The published penalty's steps are sized to match those of SGD.
+        if self.settings.whiten and self.step >= self.dense_steps and not self.settings.lambda_:
+            step_whitened(self.optimizer, self.total - self.dense_steps)
+        super().descend()
 
     def _imitation(self, outputs: Tensor, taught: Tensor) -> Tensor:
         name, softening = self.settings.loss, self.settings.softening

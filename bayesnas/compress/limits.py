@@ -13,6 +13,9 @@ from bayesnas.graph.cost_model import Cost
 from bayesnas.graph.prunable import Prunable
 
 SLACK = 0.03
+# Prices rise a little faster than MACs: training makes up for more of a unit that many MACs
+# depend on than its curvature suggests.
+PRICE_POWERS = {"macs": 1.25, "params": 1.0}
 
 
 def limits_of(
@@ -42,8 +45,11 @@ def _counted(name: str, cost: Cost, budget: float, everything: Tensor) -> Limit:
     def size(keep: Tensor) -> float:
         return float(cost(keep))
 
+    def prices(keep: Tensor) -> Tensor:
+        return cost.marginal(keep) ** PRICE_POWERS[name]
+
     target = resolve(budget, size(everything))
-    return Limit(name, size, cost.marginal, target, slack=SLACK, geometric=True)
+    return Limit(name, size, prices, target, slack=SLACK, geometric=True)
 
 
 def _latency(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bayesnas.errors import UserError
-from bayesnas.settings import Checked, Command, Pruning, setting, with_default
+from bayesnas.settings import Checked, Command, Cutout, Pruning, setting, with_default
 from bayesnas.uncertainty.settings import Calibrated
 
 DEFAULT_MACS = 0.5
@@ -40,10 +40,10 @@ class CompressSettings(Pruning):
 
     lr: float = with_default(Pruning, "lr", 0.02)
     weight_decay: float = with_default(Pruning, "weight_decay", 5e-4)
-    cycles: int = with_default(Pruning, "cycles", 20)
     warmup: float = with_default(Pruning, "warmup", 0.0)
     gate_lr: float = with_default(Pruning, "gate_lr", 0.0)
-    finetune: float = setting(0.5, "the share of training after the last cycle", least=0, most=1)
+    finetune: float = setting(0.7, "the share of training after the last cycle", least=0, most=1)
+    whiten: bool = setting(True, "under a budget, whiten each layer's steps; else plain SGD")
     distil: float = setting(0.9, "the dense model's share of the targets", least=0, most=1)
     softening: float = setting(4.0, "divides the logits for distillation and curvature", least=1)
     noise: float = setting(0.0, "the gates' deviation in training, a Gaussian dropout", least=0)
@@ -82,7 +82,7 @@ class Model(Checked):
 
 
 @dataclass
-class CompressCommand(Calibrated, CompressSettings, Command):
+class CompressCommand(Calibrated, Cutout, CompressSettings, Command):
     """Make a model smaller, by default to half its MACs. model= takes package.module:name too."""
 
     batch_size: int = with_default(Command, "batch_size", 128)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-from bayesnas.settings import Command, Network, Training, setting, with_default
+from bayesnas.settings import Command, Cutout, Network, Training, setting, with_default
 from bayesnas.train.recipes import recipe
 from bayesnas.uncertainty.settings import Calibrated
 
@@ -33,7 +33,7 @@ class TrainSettings(Training):
 
 
 @dataclass
-class TrainCommand(Calibrated, TrainSettings, Command):
+class TrainCommand(Calibrated, Cutout, TrainSettings, Command):
     """Train the network of an architecture.json, by default on the data it was searched on.
 
     A training setting that is null follows the published recipe for the space and the data.
@@ -41,6 +41,3 @@ class TrainCommand(Calibrated, TrainSettings, Command):
 
     batch_size: int | None = with_default(Command, "batch_size", None)  # type: ignore[assignment]
     arch: str | None = setting(None, "an architecture.json, a search's folder, or a Genotype file")
-    cutout: float | None = setting(
-        None, "the hole's side over the image's; else 0.5 for photos", least=0, most=1
-    )
