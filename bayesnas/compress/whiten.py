@@ -24,7 +24,7 @@ def step_whitened(optimizer: torch.optim.SGD, steps: int) -> None:
     group = optimizer.param_groups[0]
     lr, momentum = group["lr"], group["momentum"]
     for weight in group["params"]:
-        if weight.dim() < 2 or weight.grad is None:
+        if weight.dim() < 2 or weight.grad is None or not weight.numel():
             continue
         velocity = optimizer.state[weight]["momentum_buffer"].mul_(momentum).add_(weight.grad)
         ahead = weight.grad.add_(velocity, alpha=momentum).movedim(1, -1)  # Nesterov's

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 # Below these, the transforms cost more than they save.
 LEAST_TAPS = 8
 LEAST_CHANNELS = 32
+LEAST_LENGTH, LEAST_POSITIONS = 8, 128  # of the output: in a sample, and in the batch
 MOST_TAPS = 64  # their cost grows with the kernel's length
 
 
@@ -29,8 +30,7 @@ def long_convolutions(weights: Iterable[Tensor]) -> AbstractContextManager[Any]:
 
 def long_conv1d(x: Tensor, weight: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
     """`conv1d` without a bias, dilation or groups."""
-    length = (x.shape[2] + 2 * padding - weight.shape[2]) // stride + 1
-    taps = -(-weight.shape[2] // stride)
+    length, taps = _length(x, weight, stride, padding), -(-weight.shape[2] // stride)
     blocks = -(-length // (taps + 1))
     x = _phases(x, stride, padding, (blocks + 1) * (taps + 1))
     weight = _phases(weight, stride, 0, taps)
@@ -43,6 +43,10 @@ def long_conv1d(x: Tensor, weight: Tensor, stride: int = 1, padding: int = 0) ->
     kernel = (of_kernel @ weight.reshape(-1, taps).t()).view(-1, filters, channels)
     outputs = ((kernel @ signal).flatten(1).t() @ back).view(filters, samples, -1)
     return outputs[..., :length].transpose(0, 1).contiguous()
+
+
+def _length(x: Tensor, weight: Tensor, stride: int, padding: int) -> int:
+    return (x.shape[2] + 2 * padding - weight.shape[2]) // stride + 1
 
 
 def _phases(x: Tensor, stride: int, before: int, length: int) -> Tensor:
@@ -100,8 +104,9 @@ def _conv1d(
     step, pad, gap = (
         v[0] if isinstance(v, tuple | list) else v for v in (stride, padding, dilation)
     )
-    plain = x.dim() == 3 and gap == groups == 1 and not isinstance(pad, str)
-    if not (plain and _gains(weight, step)):
-        return torch.conv1d(x, weight, bias, stride, padding, dilation, groups)
-    outputs = long_conv1d(x, weight, step, pad)
-    return outputs if bias is None else outputs + bias[:, None].to(outputs)
+    if x.dim() == 3 and gap == groups == 1 and not isinstance(pad, str) and _gains(weight, step):
+        length = _length(x, weight, step, pad)
+        if length >= LEAST_LENGTH and len(x) * length >= LEAST_POSITIONS:
+            outputs = long_conv1d(x, weight, step, pad)
+            return outputs if bias is None else outputs + bias[:, None].to(outputs)
+    return torch.conv1d(x, weight, bias, stride, padding, dilation, groups)

@@ -66,6 +66,10 @@ def test_without_a_gradient_only_decay_moves_a_weight_and_a_zero_weight_can_grow
     assert (moved(zeros, ones) < 0).all()
 
 
+def test_an_empty_weight_is_left_to_sgd():
+    assert moved(torch.empty(1, 0, 4), torch.empty(1, 0, 4)).shape == (1, 0, 4)
+
+
 def test_a_deep_cut_recovers_better_than_with_plain_steps(trained, digits):
     batches, (images, labels) = digits
 

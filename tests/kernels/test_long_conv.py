@@ -40,6 +40,7 @@ def test_outputs_and_gradients_match_float64(taps, stride, padding, spare):
         ({"stride": 2, "padding": 5, "bias": False}, True),
         ({"padding": 3, "padding_mode": "circular"}, True),
         ({"stride": 4}, False),
+        ({"kernel_size": 64}, False),
         ({"padding": "same"}, False),
         ({"dilation": 2}, False),
         ({"groups": 2}, False),
@@ -47,7 +48,7 @@ def test_outputs_and_gradients_match_float64(taps, stride, padding, spare):
 )
 def test_a_layer_computes_the_same_in_the_context(options, substituted, calls):
     torch.manual_seed(0)
-    layer, x = nn.Conv1d(64, 64, 17, **options), torch.randn(2, 64, 90)
+    layer, x = nn.Conv1d(64, 64, **{"kernel_size": 17} | options), torch.randn(4, 64, 90)
     with long_convolutions(layer.parameters()):
         outputs = layer(x)
     torch.testing.assert_close(outputs, layer.double()(x.double()).float())
