@@ -2,16 +2,20 @@
 
     python -m tools.benchmarks.compress lenet5 --weights 'runs/lenet5-{seed}/dense.safetensors'
 
-On the first seed's validation data, at the middle budget and with distillation, the peer gets its
-best score and ranking, and each side its best learning rate. We get no more MACs than the peer has.
+By the first seed's validation loss, at the middle budget and with distillation, the peer gets its
+best score and ranking, and each side its best of each of `CHOICES`. We get no more MACs than the
+peer has. With distillation we also run `plain`, with the peer's SGD and schedule, and `brief`, with
+30% of the steps.
 """
 
 import argparse
+import copy
+import math
 import statistics
 import sys
 import time
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from bayesnas.compress.pipeline import Compression
 from bayesnas.compress.settings import CompressSettings
@@ -30,8 +34,24 @@ from bayesnas.settings import Budget, Data, Training
 from tools.benchmarks.compress_peer import VARIANTS, Peer
 from tools.benchmarks.table import report
 
-RATES = (0.02, 0.008, 0.05)  # the first is used until the best is known
+# The first of each is used until the best is known.
+CHOICES = {"lr": (0.05, 0.02, 0.1, 0.2), "finetune": (0.7, 0.5, 0.85), "cycles": (10, 20)}
 OURS = ("BayesNAS",)
+DISTIL = CompressSettings().distil
+BRIEF_SHARE, BRIEF_CYCLES = 0.3, 4
+
+
+@dataclass(frozen=True)
+class Entry:
+    variant: tuple[str, ...]
+    epochs: float  # a fraction is made up by leaving out samples
+    whiten: bool
+    lr: float = CHOICES["lr"][0]
+    finetune: float = CHOICES["finetune"][0]
+    cycles: int = CHOICES["cycles"][0]
+
+    def __str__(self):
+        return " ".join([*self.variant, *(f"{name}={getattr(self, name)}" for name in CHOICES)])
 
 
 @dataclass
@@ -50,10 +70,10 @@ def projected_resnet20():
     return model
 
 
-SMALL_CIFAR = Data("cifar10", limit=20_000, size=16, augment=False)
+SMALL_CIFAR = Data("cifar10", size=16, augment=False)
 CASES = {
     "lenet5": Case(lenet5, Data("mnist"), 8, 2, (0.1, 0.05, 0.025)),
-    "resnet20": Case(projected_resnet20, SMALL_CIFAR, 8, 2, (0.2, 0.1, 0.05)),
+    "resnet20": Case(projected_resnet20, SMALL_CIFAR, 4, 1, (0.2, 0.1, 0.05)),
     "resnet18": Case(resnet18, Data("cifar10"), 60, 20, (0.1, 0.05, 0.025)),
 }
 
@@ -77,11 +97,16 @@ class Contest:
             Trainer(model, self.loaders.train, settings, self.hardware).train()
         return model
 
-    def _trial(self, variant, macs, distil, lr, seed):
+    def _trial(self, entry, macs, distil, seed):
+        chosen = vars(entry) | {"epochs": math.ceil(entry.epochs)}
+        batches = copy.copy(self.loaders.train)
+        samples = round(len(batches.targets) * entry.epochs / chosen["epochs"])
+        batches.targets = batches.targets[:samples]
+        variant = chosen.pop("variant")
         settings = CompressSettings(
-            self.case.epochs, lr, seed=seed, budget=Budget(macs=macs), distil=distil, multiple=1
+            **chosen, seed=seed, budget=Budget(macs=macs), distil=distil, multiple=1
         )
-        arguments = self.dense(seed), self.loaders.train, settings, self.hardware
+        arguments = self.dense(seed), batches, settings, self.hardware
         if seed not in self._lessons and self.loaders.train.augmentation == Augmentation():
             self._lessons[seed] = Compression(*arguments).trainer.lessons  # shared, so not timed
         began = time.process_time()
@@ -90,57 +115,64 @@ class Contest:
             job.trainer.lessons = self._lessons[seed]
         model = job.run(Observer()).model if variant == OURS else job.run()
         outcome = {"seconds": time.process_time() - began, **self.figures(model)}
-        shown = f"{outcome['macs']} MACs, validation accuracy {outcome['validation_accuracy']:.4f}"
+        shown = f"{outcome['macs']} MACs, validation loss {outcome['validation_loss']:.4f}"
         shown += f", {outcome['seconds']:.1f} CPU seconds"
-        print(*variant, f"{macs=} {distil=} {lr=} {seed=}:", shown, file=sys.stderr, flush=True)
+        print(entry, f"{macs=} {distil=} {seed=}:", shown, file=sys.stderr, flush=True)
         return outcome
 
     def figures(self, model):
         sizes = {"macs": count_macs(model, self.example), "params": count_params(model)}
         return sizes | held_out_scores(model, self.loaders)
 
-    def merit(self, variant, macs, distil, lr, seed):
-        outcome = self.trial(variant, macs, distil, lr, seed)
-        return outcome["macs"] <= macs, outcome["validation_accuracy"], -outcome["validation_loss"]
+    def tuned(self, entries, macs, seed):
+        """The best of `entries`, improved one setting at a time."""
+
+        def demerit(entry):
+            outcome = self.trial(entry, macs, DISTIL, seed)
+            return outcome["macs"] > macs, outcome["validation_loss"]
+
+        best = min(entries, key=demerit)
+        for name, values in CHOICES.items():
+            best = min((replace(best, **{name: value}) for value in values), key=demerit)
+        return best
 
 
 def run(device, name="lenet5", seeds=(0, 1, 2), weights=None):
-    contest, first, distilling = (
-        Contest(CASES[name], device, weights),
-        seeds[0],
-        CompressSettings().distil,
-    )
-    dense = count_macs(contest.dense(first), contest.example)
-    budgets = [round(share * dense) for share in contest.case.budgets]
-    middle = budgets[len(budgets) // 2]
-    best = max(VARIANTS, key=lambda v: contest.merit(v, middle, distilling, RATES[0], first))
-    their_rate, our_rate = (
-        max(RATES, key=lambda lr, v=side: contest.merit(v, middle, distilling, lr, first))
-        for side in (best, OURS)
-    )
-    yield _figures("dense", [contest.figures(contest.dense(seed)) for seed in seeds])
-    for distil in (distilling, 0):
+    case = CASES[name]
+    contest = Contest(case, device, weights)
+    dense = count_macs(contest.dense(seeds[0]), contest.example)
+    budgets = [round(share * dense) for share in case.budgets]
+    tuned = partial(contest.tuned, macs=budgets[len(budgets) // 2], seed=seeds[0])
+    peer = tuned([Entry(variant, case.epochs, whiten=False) for variant in VARIANTS])
+    ours = tuned([Entry(OURS, case.epochs, whiten=True)])
+    others = {
+        "plain": replace(peer, variant=OURS),
+        "brief": replace(ours, epochs=BRIEF_SHARE * case.epochs, cycles=BRIEF_CYCLES),
+    }
+    dense_figures = _figures("dense", [contest.figures(contest.dense(seed)) for seed in seeds])
+    yield dense_figures | {"peer": str(peer), "ours": str(ours)}
+    for distil in (DISTIL, 0):
         for macs in budgets:
-            theirs = [contest.trial(best, macs, distil, their_rate, seed) for seed in seeds]
-            ours = [
-                contest.trial(OURS, min(macs, peer["macs"]), distil, our_rate, seed)
-                for peer, seed in zip(theirs, seeds, strict=True)
-            ]
-            row = {"budget": macs, "distil": distil, "peer": " ".join(best)}
-            for side, outcomes, rate in ("peer", theirs, their_rate), ("our", ours, our_rate):
-                seconds = statistics.mean(outcome["seconds"] for outcome in outcomes)
-                row |= {f"{side} lr": rate, **_figures(side, outcomes), f"{side} CPU s": seconds}
+            theirs = [contest.trial(peer, macs, distil, seed) for seed in seeds]
+            row = {"budget": macs, "distil": distil, **_figures("peer", theirs)}
+            for side, entry in ({"our": ours} | (others if distil else {})).items():
+                outcomes = [
+                    contest.trial(entry, min(macs, their["macs"]), distil, seed)
+                    for their, seed in zip(theirs, seeds, strict=True)
+                ]
+                row |= _figures(side, outcomes)
             yield row | {"ok": row["our error %"] < row["peer error %"]}
 
 
 def _figures(side, outcomes):
     errors = [100 * (1 - outcome["test_accuracy"]) for outcome in outcomes]
+    seconds = [outcome["seconds"] for outcome in outcomes if "seconds" in outcome]
     return {
         f"{side} MACs": round(statistics.mean(outcome["macs"] for outcome in outcomes)),
         f"{side} params": round(statistics.mean(outcome["params"] for outcome in outcomes)),
         f"{side} error %": statistics.mean(errors),
         f"{side} seeds": " ".join(f"{error:.2f}" for error in errors),
-    }
+    } | ({f"{side} CPU s": statistics.mean(seconds)} if seconds else {})
 
 
 def main():
