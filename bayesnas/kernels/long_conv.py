@@ -2,7 +2,8 @@
 
 The signal is cut into overlapping blocks of twice the kernel's length. Each block then takes about
 3 multiplications an output, in place of one for every tap. The transforms are matrix products
-too, which at this size beat an FFT and follow autocast.
+too, so they follow autocast. Only then is this form used: in float32 its larger buffers cost all
+that it saves.
 """
 
 import math
@@ -87,7 +88,8 @@ class _Substitute(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func in (torch.conv1d, torch.ops.aten.conv1d.default) and not kwargs:
+        convolves = func in (torch.conv1d, torch.ops.aten.conv1d.default)
+        if convolves and not kwargs and torch.is_autocast_enabled("cpu"):
             return _conv1d(*args)
         return func(*args, **kwargs or {})
 

@@ -50,18 +50,13 @@ def test_a_layer_computes_the_same_in_the_context(options, substituted, calls):
     torch.manual_seed(0)
     layer, x = nn.Conv1d(64, 64, **{"kernel_size": 17} | options), torch.randn(4, 64, 90)
     with long_convolutions(layer.parameters()):
-        outputs = layer(x)
-    torch.testing.assert_close(outputs, layer.double()(x.double()).float())
-    assert calls.called == substituted
-
-
-def test_bfloat16_stays_within_a_hundredth():
-    torch.manual_seed(0)
-    x, weight = torch.randn(2, 64, 200), torch.randn(64, 64, 16)
-    with torch.autocast("cpu", torch.bfloat16):
-        outputs = long_conv1d(x, weight)
-    expected = torch.conv1d(x.double(), weight.double())
+        layer(x)
+        assert not calls.called
+        with torch.autocast("cpu", torch.bfloat16):
+            outputs = layer(x)
+    expected = layer.double()(x.double())
     assert outputs.dtype == torch.bfloat16 and (outputs - expected).norm() < expected.norm() / 100
+    assert calls.called == substituted
 
 
 def test_a_captured_model_trains_through_it(calls):
@@ -71,5 +66,6 @@ def test_a_captured_model_trains_through_it(calls):
         *(nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(40, 2)),
     )
     batches = [(torch.randn(8, 1, 40), torch.arange(8) % 2)] * 4
-    compress(model, batches, budget=Budget(macs=0.5), epochs=1, distil=0, device="cpu")
+    mixed = {"device": "cpu", "precision": "bf16-mixed"}
+    compress(model, batches, budget=Budget(macs=0.5), epochs=1, cycles=1, distil=0, **mixed)
     assert calls.called

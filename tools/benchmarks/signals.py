@@ -1,4 +1,4 @@
-"""A training step of the 1-D ResNet-33, with and without the Fourier form of its convolutions."""
+"""A bf16-mixed step of the 1-D ResNet-33, with and without the Fourier form of its convolutions."""
 
 from contextlib import nullcontext
 
@@ -13,7 +13,7 @@ BATCH, WINDOW = 16, 3000
 
 
 @reusing_memory()
-def measure(device, mixed):
+def measure(device):
     torch.manual_seed(0)
     model, windows = resnet33(dropout=0).to(device), torch.randn(BATCH, 1, WINDOW, device=device)
     optimizer = torch.optim.SGD(model.parameters(), 0, 0.9, fused=True)
@@ -21,22 +21,24 @@ def measure(device, mixed):
     for context in nullcontext(), long_convolutions(model.parameters()):
 
         def step(context=context):
-            with torch.autocast(device, torch.bfloat16, mixed), context:
+            with torch.autocast(device, torch.bfloat16), context:
                 outputs[context] = model(windows).float()
             optimizer.zero_grad()
             outputs[context].square().mean().backward()
             optimizer.step()
 
         seconds.append(median_seconds(step, device, repeats=3, warmups=3))
-    (plain, ours), (wanted, actual) = seconds, outputs.values()
+    with torch.no_grad():
+        in_float32 = model(windows)
+    plain_error, error = (relative_error([ours], [in_float32]) for ours in outputs.values())
     return {
-        "precision": "bf16-mixed" if mixed else "32",
-        "windows/s": BATCH / ours,
-        "speed/plain": plain / ours,
-        "difference": (difference := relative_error([actual], [wanted])),
-        "ok": difference < (0.02 if mixed else 1e-4),
+        "windows/s": BATCH / seconds[1],
+        "speed/plain": seconds[0] / seconds[1],
+        "error": error,
+        "plain error": plain_error,
+        "ok": error < 3 * plain_error,
     }
 
 
 def run(device):
-    return (measure(device, mixed) for mixed in (False, True))
+    yield measure(device)
