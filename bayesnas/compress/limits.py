@@ -25,6 +25,7 @@ def limits_of(
     settings: CompressSettings,
     hardware: Hardware,
 ) -> list[Limit]:
+    """`dense` is the model as it was given, which may run faster than its captured form."""
     limits = []
     for name, budget in (settings.budget.given() or {"macs": DEFAULT_MACS}).items():
         if name == "latency":
@@ -63,6 +64,7 @@ def _latency(
 
     with hardware.autocast():
         work = network.time_cost(inputs)
+    hardware.place(dense)
     least = network.legalise(~network.keep, -work.marginal(network.keep))
     latency = Latency(
         work,

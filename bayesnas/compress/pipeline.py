@@ -70,7 +70,7 @@ class Compression:
         self.trainer = trainer = Distiller(self.subject, teacher, batches, settings, hardware)
         self.cycle: CuttingCycle
         if settings.lambda_ is None:
-            limits = limits_of(network, teacher, self.example, settings, hardware)
+            limits = limits_of(network, model, self.example, settings, hardware)
             self.cycle = UnitCycle(trainer, self.subject, limits, settings)
         else:
             self.cycle = WeightCycle(trainer, self.subject, settings)
