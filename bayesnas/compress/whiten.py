@@ -1,7 +1,7 @@
 """Steps that move a layer about equally in every direction that its gradient has.
 
 A few directions dominate a layer's gradient, and they limit SGD's learning rate. A network that has
-just been cut must repair all the others too, and in few epochs. As in Muon (Jordan et al., 2024),
+just been cut must repair all the others too, and in few epochs. As in the Muon optimiser,
 the rows of the momentum are made orthonormal; here by one Cholesky factor, which is cheaper.
 """
 
