@@ -7,3 +7,8 @@ class UserError(ValueError):
 
 class Stopped(Exception):
     """Training ended early on request, after its state was saved."""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, short enough to end a message of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

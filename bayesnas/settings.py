@@ -2,9 +2,11 @@
 
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
 
 from bayesnas.errors import UserError
 
@@ -65,6 +67,20 @@ class Checked:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
+Schema = TypeVar("Schema", bound=Checked)
+
+
+def from_keywords(
+    schema: type[Schema], keywords: Mapping[str, Any], others: Collection[str] = ()
+) -> Schema:
+    """`others` are the function's further keywords, for the message about an unknown one."""
+    known = [item.name for item in fields(schema)]
+    for name in keywords.keys() - known:
+        close = get_close_matches(name, [*known, *others], n=1)
+        raise UserError(f"{name} is not a keyword{f': did you mean {close[0]}?' if close else '.'}")
+    return schema(**keywords)
+
+
 def _holds(value: float, relation: str, bound: float) -> bool:
     tests = {
         "at least": value >= bound,
@@ -120,11 +136,33 @@ class Pruning(Training):
     latency_batch: int = setting(8, "samples in the batch that is timed", least=1)
     pull: float = setting(0.3, "how far a cycle moves gates to their posterior mean", least=0)
     noise_variance: float = setting(0.01, "with lambda, the curvature is divided by this", above=0)
+    keep: list[str] = setting([], "patterns of layer names to leave whole, such as '[stem,*.fc]'")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.keep = [self.keep] if isinstance(self.keep, str) else list(self.keep)
+        if isinstance(self.budget, int | float):
+            self.budget = Budget(macs=self.budget)
+        if not isinstance(self.budget, Budget):
+            raise UserError(f"budget must be a Budget, such as Budget(macs=0.5): {self.budget!r}.")
         if self.lambda_ is not None and self.budget.given():
             raise UserError("lambda and a budget both set the size: drop one, or set lambda=null.")
+
+    def keeps(self, name: str) -> bool:
+        """A pattern that names a module covers all within it."""
+        return any(_covers(pattern, name) for pattern in self.keep)
+
+    def kept_among(self, names: Sequence[str]) -> list[str]:
+        for pattern in self.keep:
+            if not any(_covers(pattern, name) for name in names):
+                close = get_close_matches(pattern, names, n=1) or names[:1]
+                example = f", such as {close[0]}" if close else ""
+                raise UserError(f"keep has {pattern}, which names none of the layers{example}.")
+        return list(filter(self.keeps, names))
+
+
+def _covers(pattern: str, name: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 @dataclass

@@ -55,6 +55,10 @@ class Prior(nn.Module):
         parts = zip(self.groupings, self.parts(values), strict=True)
         return torch.cat([groups.sum(part) for groups, part in parts])
 
+    def members(self) -> Tensor:
+        """How many elements each group has, where no grouping spans an axis."""
+        return self.sum(torch.ones(self.groupings[0].index.shape))
+
     def spread(self, values: Tensor) -> list[Tensor]:
         parts = zip(self.groupings, values.split(self.counts), strict=True)
         return [groups.spread(part) for groups, part in parts]

@@ -16,9 +16,11 @@ from bayesnas.compress.summary import summarise
 from bayesnas.data.loader import Loaders, make_loaders
 from bayesnas.data.scores import held_out_scores
 from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.workload import Customs
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.graph.latency import milliseconds
+from bayesnas.runs.capture import capture
 from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.export import export_model
 from bayesnas.runs.folder import RunFolder
@@ -36,14 +38,20 @@ def run(settings: CompressCommand) -> None:
 
     hardware = Hardware(settings)
     loaders = make_loaders(dataset, settings.batch_size, hardware, cutout=settings.cutout)
-    compression = Compression(model, loaders.train, staged, hardware)
-    check_classes(compression.dense.model, compression.example, len(dataset.classes))
-    work = partial(compression.run, validation=loaders.validation)
+    model.to(hardware.device)
+    customs = Customs(settings.loss, validation=loaders.validation)
+    compression = Compression(model, loaders.train, staged, hardware, customs)
+    (example,) = compression.work.example.args
+    check_classes(compression.teacher, example, len(dataset.classes))
+    if folder.result() is None:
+        capture(compression.teacher, example)  # or the run would end without its model.pt2
 
     def store(found: CompressResult) -> Result:
-        inputs = timed_batch(compression.example, settings)
+        (inputs,) = timed_batch(compression.work, settings).args
         with hardware.autocast():
-            dense_time, time = milliseconds([found.dense.model, found.model], inputs)
+            dense_time, time = milliseconds(
+                [compression.teacher, compression.network.model], inputs
+            )
         exported = export_model(found.model, dataset)
         folder.write("model.pt2", exported)
         notes = {}
@@ -55,9 +63,7 @@ def run(settings: CompressCommand) -> None:
             else:
                 folder.write("model.onnx", converted)
         if not trained:
-            # Under the model's own names, with the tensors that its capture never reads.
-            model.load_state_dict(found.dense.model.state_dict(), strict=False)
-            folder.write("dense.safetensors", _weights_file(model))
+            folder.write("dense.safetensors", _weights_file(found.dense.model))
         sizes = []
         for fraction, network in found.sizes.items():
             folder.write(name := f"model-{fraction}.pt2", export_model(network, dataset))
@@ -76,7 +82,8 @@ def run(settings: CompressCommand) -> None:
         epochs = settings.epochs + (staged.dense.epochs or 0)
         return calibrate(found.model, loaders, folder, found.macs, epochs, settings.calibration)
 
-    execute(folder, hardware, work, store, partial(summarise, folder, settings), calibration)
+    summary = partial(summarise, folder, settings)
+    execute(folder, hardware, compression.run, store, summary, calibration)
 
 
 def _figures(network: Sized, loaders: Loaders, latency: float) -> Result:

@@ -38,6 +38,7 @@ class Dense(Checked):
 class CompressSettings(Pruning):
     """`epochs` cover pruning and fine-tuning. The default budget is half the MACs."""
 
+    epochs: int = setting(10, "passes over the training data; 0 cuts and repairs only", least=0)
     lr: float = with_default(Pruning, "lr", 0.02)
     weight_decay: float = with_default(Pruning, "weight_decay", 5e-4)
     warmup: float = with_default(Pruning, "warmup", 0.0)
@@ -56,6 +57,8 @@ class CompressSettings(Pruning):
         super().__post_init__()
         if not all(0 < size < 1 for size in self.sizes):
             raise UserError(f"sizes={self.sizes} is out of range: give fractions between 0 and 1.")
+        if self.lambda_ is not None and not self.epochs:
+            raise UserError("lambda acts through training: set epochs above 0, or give a budget.")
         if self.prior.given() and self.lambda_ is None:
             raise UserError("Priors on weights have a fixed penalty: set lambda, and no budget.")
         if self.lambda_ is not None and not (self.prior.conv or self.prior.linear):

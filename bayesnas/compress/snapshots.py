@@ -3,38 +3,35 @@
 import copy
 from collections.abc import Sequence
 
-from torch import nn
-
-from bayesnas.engine.observer import State
-from bayesnas.engine.trainer import within
-from bayesnas.graph.prunable import Prunable
+from bayesnas.engine.observer import State, within
+from bayesnas.modules import copy_model
+from bayesnas.surgery.prunable import Prunable
 
 
-class Snapshots(nn.ModuleDict):
+class Snapshots:
     """A copy of the first network within each fraction of the dense MACs. Checkpoints hold them."""
 
     def __init__(self, network: Prunable, fractions: Sequence[float]) -> None:
-        super().__init__()
-        self._dense = copy.copy(network)
-        self._fractions = {str(index): fraction for index, fraction in enumerate(fractions)}
+        self._dense = copy.copy(network) if fractions else None
+        self._fractions, self._dense_macs = fractions, network.macs(network.keep)
+        self.taken: dict[float, Prunable] = {}
 
     def take(self, network: Prunable) -> None:
-        share = network.macs(network.keep) / network.macs(self._dense.keep)
-        for key, fraction in self._fractions.items():
-            if key not in self and share <= fraction:
-                self._add(key, network)
+        share = network.macs(network.keep) / self._dense_macs
+        for fraction in self._fractions:
+            if fraction not in self.taken and share <= fraction:
+                self.taken[fraction] = snapshot = copy.copy(network)
+                snapshot.model = copy_model(network.model)
 
-    def reshape(self, state: State) -> None:
-        for key in self._fractions:
-            if f"{key}.keep" in state:
-                network = copy.copy(self._dense)
-                network.restore(state[f"{key}.keep"], within(state, f"{key}.model"))
-                self._add(key, network)
+    def state_dict(self) -> State:
+        return {
+            f"{self._fractions.index(fraction)}.{key}": value
+            for fraction, network in self.taken.items()
+            for key, value in network.state_dict().items()
+        }
 
-    def models(self) -> dict[float, nn.Module]:
-        taken = {fraction: key for key, fraction in self._fractions.items() if key in self}
-        return {size: self[key].get_submodule("model").eval() for size, key in taken.items()}
-
-    def _add(self, key: str, network: Prunable) -> None:
-        self[key] = nn.ModuleDict({"model": copy.deepcopy(network.model)})
-        self[key].register_buffer("keep", network.keep.clone())
+    def load_state_dict(self, state: State, /) -> None:
+        for index, fraction in enumerate(self._fractions):
+            if self._dense is not None and (own := within(state, str(index))):
+                self.taken[fraction] = copy.copy(self._dense)
+                self.taken[fraction].load_state_dict(own)

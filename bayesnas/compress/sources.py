@@ -10,9 +10,9 @@ from bayesnas.compress.settings import CompressCommand
 from bayesnas.data.dataset import Dataset
 from bayesnas.data.load import load_dataset
 from bayesnas.errors import UserError
-from bayesnas.graph.capture import evaluating
 from bayesnas.models.factory import Blueprint, blueprint
 from bayesnas.models.weights import load_weights, read_weights
+from bayesnas.modules import evaluating
 from bayesnas.predict.trained import TrainedRun
 from bayesnas.runs.origin import data_of_run, inherit_data
 

@@ -5,6 +5,9 @@ just been cut must repair all the others too, and in few epochs. As in the Muon 
 the rows of the momentum are made orthonormal; here by one Cholesky factor, which is cheaper.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,25 +18,49 @@ REACH = 12.0  # a run's steps, as a random walk, aim at this times lr times the 
 MOST_GAIN = 4.0  # a step is between 1 and this many times as long as SGD's
 
 
-@torch.no_grad()
-def step_whitened(optimizer: torch.optim.SGD, steps: int) -> None:
-    """Update the first group's matrices and filters, and take their gradients from `optimizer`.
+class Whitened(torch.optim.Optimizer):
+    """Whitened steps for matrices and filters, and SGD's for the rest. `steps` is the run's length."""
 
-    `steps` is the length of the run.
-    """
-    group = optimizer.param_groups[0]
-    lr, momentum = group["lr"], group["momentum"]
-    for weight in group["params"]:
-        if weight.dim() < 2 or weight.grad is None or not weight.numel():
-            continue
-        velocity = optimizer.state[weight]["momentum_buffer"].mul_(momentum).add_(weight.grad)
-        ahead = weight.grad.add_(velocity, alpha=momentum).movedim(1, -1)  # Nesterov's
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        steps: int,
+    ) -> None:
+        super().__init__(parameters, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        self._reach = REACH / max(steps, 1) ** 0.5
+        for group in self.param_groups:
+            for weight in group["params"]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            moving = [p for p in group["params"] if p.grad is not None and p.numel()]
+            options = group["lr"], group["momentum"], group["weight_decay"]
+            self._step_vectors([p for p in moving if p.dim() < 2], *options)
+            for weight in moving:
+                if weight.dim() > 1:
+                    self._step_matrix(weight, *options)
+
+    def _step_vectors(self, vectors: list[Any], lr: float, momentum: float, decay: float) -> None:
+        if vectors:
+            velocities = [self.state[vector]["momentum_buffer"] for vector in vectors]
+            torch._foreach_mul_(velocities, momentum)
+            torch._foreach_add_(velocities, [vector.grad for vector in vectors])
+            torch._foreach_add_(velocities, vectors, alpha=decay)
+            torch._foreach_add_(vectors, velocities, alpha=-lr)
+
+    def _step_matrix(self, weight: Any, lr: float, momentum: float, decay: float) -> None:
+        velocity = self.state[weight]["momentum_buffer"].mul_(momentum).add_(weight.grad)
+        ahead = weight.grad.add(velocity, alpha=momentum).movedim(1, -1)  # Nesterov's
         direction = whitened(ahead.flatten(1)).reshape(ahead.shape).movedim(-1, 1)
         plain = ahead.norm()  # as a bound, it leaves alone what needs no repair
-        length = (REACH / steps**0.5 * weight.norm()).clamp(plain, MOST_GAIN * plain)
-        weight.mul_(max(0, 1 - lr * group["weight_decay"] / (1 - momentum)))
+        length = (self._reach * weight.norm()).clamp(plain, MOST_GAIN * plain)
+        weight.mul_(max(0, 1 - lr * decay / (1 - momentum)))
         weight.addcmul_(direction, length / direction.norm().clamp(min=1e-20), value=-lr)
-        weight.grad = None
 
 
 def whitened(matrix: Tensor) -> Tensor:

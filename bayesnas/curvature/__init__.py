@@ -2,7 +2,6 @@
 
 from bayesnas.curvature.gates import Gate, gate_curvature
 from bayesnas.curvature.hessian import hessian_diagonal
-from bayesnas.curvature.loss import LOSSES
 from bayesnas.curvature.stream import METHODS
 
-__all__ = ["LOSSES", "METHODS", "Gate", "gate_curvature", "hessian_diagonal"]
+__all__ = ["METHODS", "Gate", "gate_curvature", "hessian_diagonal"]

@@ -10,29 +10,32 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from bayesnas.curvature.network import Network, evaluate
-from bayesnas.curvature.rules import operator_name
-from bayesnas.curvature.rules.base import Call, Rule
 from bayesnas.curvature.stream import Estimator, Totals
+from bayesnas.curvature.tape import Tape, evaluate
+from bayesnas.graph.nodes import op_name
+from bayesnas.operators.curvature.base import Call, Rule
+from bayesnas.task import Batch
 
 
 class DiagonalWalk:
-    def __init__(self, network: Network, estimator: Estimator) -> None:
-        self.network = network
-        self._estimator = estimator
-        self._fused_relus = {node for node in network.calls if self._users_apply_mask(node)}
+    separates_samples = True
 
-    def add(self, inputs: Tensor, samples: int, totals: Totals) -> None:
-        outputs = self.network.run(inputs, self._step)[:samples]
-        leaves = self.network.leaves
-        for curvatures in self._estimator.backward_passes(outputs, list(leaves.values())):
+    def __init__(self, tape: Tape, estimator: Estimator) -> None:
+        self.tape = tape
+        self._estimator = estimator
+        self._fused_relus = {node for node in tape.calls if self._users_apply_mask(node)}
+
+    def add(self, batch: Batch, totals: Totals) -> None:
+        outputs = self.tape.run(batch, self._step)
+        leaves = self.tape.leaves
+        for curvatures in self._estimator.backward_passes(outputs, batch, list(leaves.values())):
             for name, curvature in zip(leaves, curvatures, strict=True):
                 if curvature is not None:
                     totals[name] += curvature
 
     def _users_apply_mask(self, node: Node) -> bool:
-        calls = self.network.calls
-        return operator_name(node) == "relu" and all(
+        calls = self.tape.calls
+        return op_name(node) == "relu" and all(
             (rule := calls.get(user)) and rule.takes_mask and node not in user.args[1:]
             for user in node.users
         )

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from bayesnas.curvature.network import Network, evaluate
-from bayesnas.curvature.rules.base import Call, Rule, SampleGradients
 from bayesnas.curvature.stream import Estimator, Totals
+from bayesnas.curvature.tape import Tape, evaluate
+from bayesnas.operators.curvature.base import Call, Rule, SampleGradients
+from bayesnas.task import Batch
 
 # How many elements of per-sample gradients may exist at once.
 _GRADIENT_BUDGET = 2**22
@@ -53,34 +54,34 @@ class _Family:
 
 
 class FactoredWalk:
-    def __init__(self, network: Network, estimator: Estimator) -> None:
-        self.network = network
+    def __init__(self, tape: Tape, estimator: Estimator) -> None:
+        self.tape = tape
         self._estimator = estimator
         # For each node that is computed from parameters and not from the inputs, their names.
-        self._sources = {node: {name} for node, name in network.names.items()}
+        self._sources = {node: {name} for node, name in tape.names.items()}
         self._sites: dict[Node, list[tuple[int, Node]]] = {}
-        self.separates_samples = network.samples == 1 or self._find_sites()
+        self.separates_samples = tape.samples == 1 or self._find_sites()
         self._families = self._find_families()
 
     def _find_sites(self) -> bool:
         """False if there is a site at which the samples cannot be told apart."""
-        for node, rule in self.network.calls.items():
+        for node, rule in self.tape.calls.items():
             weights = [source for source in node.all_input_nodes if source in self._sources]
             if not weights:
                 continue
-            if node not in self.network.axes:
+            if node not in self.tape.axes:
                 self._sources[node] = set().union(*(self._sources[source] for source in weights))
                 continue
             site = [(index, x) for index, x in enumerate(_operands(node.args)) if x in weights]
             found = {weight for _, weight in site} == set(weights)
             covered = rule and found and all(index in rule.weights for index, _ in site)
-            if not covered or self.network.axes[node] is None:
+            if not covered or self.tape.axes[node] is None:
                 return False
             self._sites[node] = site
-        return self.network.keeps_samples_in_rows
+        return self.tape.keeps_samples_in_rows
 
     def _find_families(self) -> dict[str, _Family]:
-        families = {name: _Family({name: leaf}) for name, leaf in self.network.leaves.items()}
+        families = {name: _Family({name: leaf}) for name, leaf in self.tape.leaves.items()}
         for site in self._sites.values():
             for _, weight in site:
                 family, *others = (families[name] for name in sorted(self._sources[weight]))
@@ -89,23 +90,23 @@ class FactoredWalk:
                 families |= dict.fromkeys(family.leaves, family)
         return families
 
-    def add(self, inputs: Tensor, samples: int, totals: Totals) -> None:
-        if self.network.samples == 1:
-            self._add_one_sample(inputs, totals)
+    def add(self, batch: Batch, totals: Totals) -> None:
+        if self.tape.samples == 1:
+            self._add_one_sample(batch, totals)
             return
         for family in self._families.values():
             family.sites = 0
         entries: list[Tensor] = []
-        outputs = self.network.run(inputs, partial(self._step, entries, totals))[:samples]
-        for _ in self._estimator.backward_passes(outputs, entries):
+        outputs = self.tape.run(batch, partial(self._step, entries, totals))
+        for _ in self._estimator.backward_passes(outputs, batch, entries):
             # A family is still waiting if the pass never came to one of its sites.
             for family in self._families.values():
-                family.add_squares(self.network.samples, totals)
+                family.add_squares(self.tape.samples, totals)
 
-    def _add_one_sample(self, inputs: Tensor, totals: Totals) -> None:
-        leaves = self.network.leaves
-        outputs = self.network.run(inputs)
-        for gradients in self._estimator.backward_passes(outputs, list(leaves.values())):
+    def _add_one_sample(self, batch: Batch, totals: Totals) -> None:
+        leaves = self.tape.leaves
+        outputs = self.tape.run(batch)
+        for gradients in self._estimator.backward_passes(outputs, batch, list(leaves.values())):
             for name, gradient in zip(leaves, gradients, strict=True):
                 if gradient is not None:
                     totals[name].addcmul_(gradient, gradient)
@@ -140,7 +141,7 @@ class FactoredWalk:
         uses: list[tuple[int, Tensor, _Family]],
         v: Tensor,
     ) -> None:
-        axis = self.network.axes[node]
+        axis = self.tape.axes[node]
         assert axis is not None and rule.per_sample is not None
         for index, weight, family in uses:
             if rule.summed_squares and family.sites == len(family.leaves) == 1 and weight.is_leaf:

@@ -1,24 +1,18 @@
 """Gates, and their curvature at the price of one gradient."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayesnas.curvature.hessian import hessian_diagonal
 from bayesnas.curvature.horizon import check_horizon, limited
-from bayesnas.curvature.loss import OutputHessian
-from bayesnas.curvature.stream import (
-    Batches,
-    Estimator,
-    Totals,
-    check_outputs,
-    mean_per_sample,
-    mixes_samples,
-)
+from bayesnas.curvature.stream import Estimator, Measurement, differentiating, measuring
 from bayesnas.errors import UserError
-from bayesnas.graph.capture import evaluating
+from bayesnas.operators.following import mixes_samples
+from bayesnas.task import Batch, Loss, Task
 
 
 class Gate(nn.Module):
@@ -43,8 +37,8 @@ class Gate(nn.Module):
 
 def gate_curvature(
     model: nn.Module,
-    batches: Batches,
-    loss: str = "cross_entropy",
+    batches: Iterable[Any],
+    loss: Loss | Task = None,
     method: str = "factored",
     *,
     sigma: float = 1.0,
@@ -53,10 +47,9 @@ def gate_curvature(
 ) -> dict[str, Tensor]:
     """`hessian_diagonal` for the weight of every `Gate` in `model`.
 
-    `factored` and `exact` run the model itself, with its own fused operations, and capture
+    `factored` and `exact` run the model itself, with its own fused operations, and record
     nothing: the gradient of a sample's copy of a gate is that sample's `sum(v a)`.
     """
-    estimator = Estimator(method, OutputHessian(loss, sigma), generator)
     check_horizon(horizon)
     gates = {
         f"{name}.weight": module
@@ -80,18 +73,30 @@ def gate_curvature(
             horizon=horizon,
         )
 
-    def add_batch(inputs: Tensor, totals: Totals) -> None:
-        with _per_sample_copies(list(gates.values()), len(inputs)) as copies:
-            with limited(horizon, inputs):
-                outputs = check_outputs(model(inputs), len(inputs))
-            for products in estimator.backward_passes(outputs, copies):
-                for total, product in zip(totals.values(), products, strict=True):
-                    if product is not None:
-                        total += product.to(total.dtype).square().sum(0)
-
     weights = {name: gate.weight for name, gate in gates.items()}
-    with evaluating(model), _frozen(model):
-        return mean_per_sample(add_batch, batches, weights, generator)
+    like = next(iter(weights.values()))
+    with measuring(method, like, generator), differentiating(model, []):
+        found = Measurement(model, batches, loss, sigma, weights)
+        estimator = Estimator(method, found.task, generator)
+        for batch in found.batches():
+            with _per_sample_copies(list(gates.values()), batch.samples) as copies:
+                with found.task.steady(model), limited(horizon, like):
+                    outputs = found.task.run(model, batch)
+                for products in _products(estimator, outputs, batch, copies):
+                    for total, product in zip(found.totals.values(), products, strict=True):
+                        if product is not None:
+                            total += product.to(total.dtype).square().sum(0)
+        return found.means()
+
+
+def _products(
+    estimator: Estimator, outputs: Any, batch: Batch, copies: list[Tensor]
+) -> Iterable[Sequence[Tensor | None]]:
+    task = estimator.task
+    if task.likelihood is not None:
+        return estimator.backward_passes(task.predictions(outputs, batch), batch, copies)
+    loss = batch.samples * task.figures(outputs, batch).loss
+    return [torch.autograd.grad(loss, copies, allow_unused=True)] if loss.requires_grad else []
 
 
 @contextmanager
@@ -107,15 +112,3 @@ def _per_sample_copies(gates: Sequence[Gate], samples: int) -> Iterator[list[Ten
     finally:
         for gate in gates:
             gate.per_sample = None
-
-
-@contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for parameter in trainable:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)

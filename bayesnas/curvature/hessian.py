@@ -1,25 +1,26 @@
-"""The diagonal of the Gauss-Newton matrix of any model that `torch.export` can capture."""
+"""The diagonal of the Gauss-Newton matrix of any model."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayesnas.curvature.diagonal import DiagonalWalk
 from bayesnas.curvature.factored import FactoredWalk
-from bayesnas.curvature.horizon import check_horizon
-from bayesnas.curvature.loss import OutputHessian
-from bayesnas.curvature.network import Network
-from bayesnas.curvature.stream import Batches, Estimator, mean_per_sample
-from bayesnas.curvature.walks import Walk, Walks
+from bayesnas.curvature.horizon import check_horizon, limited
+from bayesnas.curvature.reuse import Walk, WalkCache
+from bayesnas.curvature.stream import Estimator, Measurement, differentiating, measuring
+from bayesnas.curvature.tape import Tape
 from bayesnas.errors import UserError
+from bayesnas.task import Batch, Loss, Task
 
 
 def hessian_diagonal(
     model: nn.Module,
-    batches: Batches,
-    loss: str = "cross_entropy",
+    batches: Iterable[Any],
+    loss: Loss | Task = None,
     method: str = "factored",
     *,
     sigma: float = 1.0,
@@ -32,8 +33,10 @@ def hessian_diagonal(
     `J` is the Jacobian of a sample's outputs and `H` the Hessian of its loss in those outputs.
 
     Args:
-        batches: pairs `(inputs, targets)`, read once. `H` does not depend on the targets.
+        batches: read once. `H` does not depend on the targets, which only say what is ignored.
         loss: `cross_entropy` or `bce` of logits, or `mse`, which is `|y - f|^2 / (2 sigma^2)`.
+            By default the model's own, else `cross_entropy`. For a loss that is none of the three,
+            the result is the mean of each sample's squared gradient.
         method: `exact` takes a backward pass per output. `factored` takes one, and is unbiased.
             `diagonal` takes one, and drops the cross terms at every layer.
         generator: the source of `factored`'s random signs. With it the global one is left alone.
@@ -45,19 +48,36 @@ def hessian_diagonal(
     >>> hessian_diagonal(nn.Linear(2, 1), batches, loss="mse", method="exact")
     {'weight': tensor([[5., 2.]]), 'bias': tensor([1.])}
     """
-    estimator = Estimator(method, OutputHessian(loss, sigma), generator)
     check_horizon(horizon)
     chosen = _choose(model, parameters)
+    like = next(iter(chosen.values()))
 
-    def plan(example: Tensor) -> Walk:
-        network = Network(model, example, chosen, horizon)
-        if method == "diagonal":
-            return DiagonalWalk(network, estimator)
-        walk = FactoredWalk(network, estimator)
-        return walk if walk.separates_samples else plan(example[:1])
+    def plan(example: Batch) -> Walk:
+        tape = Tape(model, found.task, example, chosen, horizon)
+        estimator = Estimator(method, found.task, generator)
+        return (DiagonalWalk if method == "diagonal" else FactoredWalk)(tape, estimator)
 
-    walks = Walks(plan)
-    return mean_per_sample(walks.add, walks.joined(batches), chosen, generator)
+    with measuring(method, like, generator), torch.autocast(like.device.type, enabled=False):
+        found = Measurement(model, batches, loss, sigma, chosen)
+        if found.task.likelihood is None:
+            _add_squared_gradients(model, found, list(chosen.values()), horizon)
+        else:
+            WalkCache(plan).add_all(found.batches(), found.totals)
+        return found.means()
+
+
+def _add_squared_gradients(
+    model: nn.Module, found: Measurement, weights: list[Tensor], horizon: int | None
+) -> None:
+    task = found.task
+    with task.steady(model), differentiating(model, weights):
+        for batch in found.batches():
+            for sample in (batch.take([row]) for row in range(batch.samples)):
+                with limited(horizon, weights[0]):
+                    loss = task.figures(task.run(model, sample), sample).loss
+                gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+                for total, gradient in zip(found.totals.values(), gradients, strict=True):
+                    total += gradient.to(total.dtype).square()
 
 
 def _choose(model: nn.Module, names: Iterable[str] | None) -> dict[str, Tensor]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bayesnas.curvature.rules.recurrent import measured_pass
 from bayesnas.errors import UserError
-from bayesnas.graph.cells import KINDS, as_passes, has_passes
+from bayesnas.graph.recurrent_steps import KINDS, as_passes, has_passes
+from bayesnas.operators.curvature.recurrent import measured_pass
 
 
 def check_horizon(horizon: int | None) -> None:
@@ -27,11 +27,11 @@ def nothing_to_limit() -> UserError:
 
 
 @contextmanager
-def limited(horizon: int | None, inputs: Tensor) -> Iterator[None]:
+def limited(horizon: int | None, like: Tensor) -> Iterator[None]:
     """For a model that runs itself. cuDNN's recurrent layers have no backward pass in eval mode,
     so on CUDA they are replaced even without a horizon.
     """
-    if horizon is None and not inputs.is_cuda:
+    if horizon is None and not like.is_cuda:
         yield
         return
     with _Passes(horizon) as passes:

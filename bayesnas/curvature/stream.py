@@ -1,109 +1,123 @@
 """What the estimators share: their settings, and the mean over a stream of batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from bayesnas.curvature.loss import OutputHessian
 from bayesnas.errors import UserError
+from bayesnas.task import Batch, Loss, Task, task_for
+from bayesnas.task.batch import tensors_in
+from bayesnas.task.likelihoods import Gaussian
 
 METHODS = ("diagonal", "factored", "exact")
 
-Batches = Iterable[Sequence[Any]]
 Totals = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Estimator:
-    """Decides what is sent backwards from the outputs."""
+    """Decides what is sent backwards from the predictions of a task with a likelihood."""
 
     method: str
-    hessian: OutputHessian
+    task: Task
     generator: torch.Generator | None
 
-    def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise UserError(
-                f"Unknown curvature method {self.method!r}: choose one of {', '.join(METHODS)}."
-            )
-
     def backward_passes(
-        self, outputs: Tensor, leaves: Sequence[Tensor]
+        self, outputs: Tensor, batch: Batch, leaves: Sequence[Tensor]
     ) -> Iterator[Sequence[Tensor | None]]:
         """What reaches `leaves` in each pass. The last pass frees the activations as it goes."""
-        seeds = self._seeds(outputs)
+        counted = self.task.counted(outputs, batch)
+        seeds = self._seeds(outputs.detach())
         seed = next(seeds, None)
         while seed is not None and outputs.requires_grad:
             following = next(seeds, None)
+            seed = seed if counted is None else seed * counted
             yield torch.autograd.grad(
                 outputs, leaves, seed, retain_graph=following is not None, allow_unused=True
             )
             seed = following
 
     def _seeds(self, outputs: Tensor) -> Iterator[Tensor]:
+        likelihood = self.task.likelihood
+        assert likelihood is not None
         if self.method == "diagonal":
-            yield self.hessian.diagonal(outputs)
+            yield likelihood.diagonal(outputs)
         elif self.method == "factored":
-            yield self.hessian.random_factor(outputs, self.generator)
+            yield likelihood.random_factor(outputs, self.generator)
         else:
-            yield from self.hessian.factors(outputs)
+            yield from likelihood.factors(outputs)
 
 
-def check_outputs(outputs: object, samples: int) -> Tensor:
-    if not isinstance(outputs, Tensor) or outputs.shape[:1] != (samples,):
-        found = f"shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else "no one tensor"
-        raise UserError(
-            f"In eval mode the model must return one tensor with a row for each of the {samples} "
-            f"samples, but it returned {found}: wrap it in a module that returns the logits."
-        )
-    return outputs
+class Measurement:
+    """The batches on the parameters' device, and the totals that become means over their samples.
 
+    `loss` may be a `Task` that is already worked out.
+    """
 
-def mixes_samples(culprit: str) -> UserError:
-    return UserError(
-        f"The {culprit} mixes the samples of a batch in eval mode, so a sample has no curvature "
-        f"of its own. Batch norm needs track_running_stats=True."
-    )
-
-
-def mean_per_sample(
-    add_batch: Callable[[Tensor, Totals], None],
-    batches: Batches,
-    parameters: Mapping[str, Tensor],
-    generator: torch.Generator | None,
-) -> Totals:
-    """Let `add_batch` add each batch's curvature to the totals, then divide by the sample count."""
-    device = next(iter(parameters.values())).device
-    # A DataLoader draws from the global generator even when it does not shuffle.
-    keep_global_rng = torch.random.fork_rng(
-        [device] if device.type == "cuda" else [],
-        enabled=generator is not None and generator is not torch.default_generator,
-    )
-    samples = 0
-    with keep_global_rng, torch.inference_mode(False), torch.enable_grad():
-        totals = {
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Any],
+        loss: Loss | Task,
+        sigma: float,
+        parameters: Mapping[str, Tensor],
+    ) -> None:
+        noise, stream = Gaussian(sigma), filter(_has_samples, batches)
+        if (first := next(stream, None)) is None:
+            raise UserError("The batches hold no samples: an iterator can be read only once.")
+        self.task = loss if isinstance(loss, Task) else task_for(model, first, loss, measuring=True)
+        if loss == "mse":
+            self.task = replace(self.task, likelihood=noise)
+        self._stream, self._samples = chain([first], stream), 0
+        self._device = next(iter(parameters.values())).device
+        self.totals = {
             name: torch.zeros_like(value, dtype=torch.promote_types(value.dtype, torch.float32))
             for name, value in parameters.items()
         }
-        for batch in batches:
-            inputs = inputs_of(batch)
-            if len(inputs):
-                # The copy shields the caller's data from a first layer that works in place.
-                add_batch(inputs.detach().to(device, copy=True), totals)
-                samples += len(inputs)
-    if not samples:
-        raise UserError("The batches hold no samples: an iterator can be read only once.")
-    return {name: total.div_(samples) for name, total in totals.items()}
+
+    def batches(self) -> Iterator[Batch]:
+        """Copies, which shield the caller's data. Samples that count nowhere are left out."""
+        for raw in self._stream:
+            batch = self.task.without_ignored(self.task.load(raw))
+            if batch.samples:
+                self._samples += batch.samples
+                yield batch.map(lambda tensor: tensor.detach().to(self._device, copy=True))
+
+    def means(self) -> Totals:
+        return {name: total.div_(max(self._samples, 1)) for name, total in self.totals.items()}
 
 
-def inputs_of(batch: object) -> Tensor:
-    match batch:
-        case [Tensor() as inputs, *_] if inputs.ndim:
-            return inputs
-    raise UserError(
-        f"Each batch must be a pair (inputs, targets) with a tensor of inputs, "
-        f"but one is a {type(batch).__name__} that does not begin with one."
+def _has_samples(raw: Any) -> bool:
+    tensors = raw.inputs() if isinstance(raw, Batch) else tensors_in(raw)
+    return not tensors or tensors[0].shape[:1] != (0,)
+
+
+@contextmanager
+def measuring(method: str, like: Tensor, generator: torch.Generator | None) -> Iterator[None]:
+    if method not in METHODS:
+        raise UserError(f"Unknown curvature method {method!r}: choose one of {', '.join(METHODS)}.")
+    # A DataLoader draws from the global generator even when it does not shuffle.
+    keep_global_rng = torch.random.fork_rng(
+        [like.device] if like.is_cuda else [],
+        enabled=generator is not None and generator is not torch.default_generator,
     )
+    with keep_global_rng, torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+@contextmanager
+def differentiating(model: nn.Module, chosen: Iterable[Tensor]) -> Iterator[None]:
+    """Only the `chosen` parameters require gradients."""
+    before, wanted = {p: p.requires_grad for p in model.parameters()}, set(chosen)
+    try:
+        for parameter in before:
+            parameter.requires_grad_(parameter in wanted)
+        yield
+    finally:
+        for parameter, required in before.items():
+            parameter.requires_grad_(required)

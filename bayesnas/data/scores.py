@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from bayesnas.data.loader import Loader, Loaders
-from bayesnas.graph.capture import evaluating
+from bayesnas.modules import evaluating
 
 
 @torch.no_grad()

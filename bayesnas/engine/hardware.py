@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager
 import torch
 from lightning_fabric import Fabric
 from lightning_fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from numpy.random import SeedSequence
 from torch import Tensor, nn
 
 from bayesnas.errors import UserError
-from bayesnas.graph.network import Network
 from bayesnas.settings import Training
 
 
@@ -27,7 +27,7 @@ class Hardware:
             raise UserError(
                 f"{devices} CUDA device(s) asked for, {gpus} found: lower devices, or device=cpu."
             )
-        mixed = settings.precision == "bf16-mixed" or (
+        self.mixed = settings.precision == "bf16-mixed" or (
             settings.precision == "auto"
             and cuda
             and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -39,7 +39,7 @@ class Hardware:
             accelerator="cuda" if cuda else "cpu",
             devices=devices,
             num_nodes=max(1, int(os.environ.get("WORLD_SIZE", devices)) // devices),
-            precision="bf16-mixed" if mixed else "32-true",
+            precision="bf16-mixed" if self.mixed else "32-true",
         )
         self._fabric.launch()
         atexit.register(_disconnect)
@@ -51,23 +51,20 @@ class Hardware:
     def autocast(self) -> AbstractContextManager[None]:
         return self._fabric.autocast()
 
-    def place(self, model: nn.Module) -> None:
-        """Move `model` to the device, channels last, and give every rank the first one's values."""
+    def place(self, model: nn.Module, *, channels_last: bool = True) -> None:
+        """Move `model` to the device, and give every rank the first one's values."""
         model.to(self.device)
         for module in model.modules():
-            if isinstance(module, nn.Conv2d):
+            if channels_last and isinstance(module, nn.Conv2d):
                 module.to(memory_format=torch.channels_last)
-            elif isinstance(module, Network):  # a captured graph has tensors, but no layers
-                for weight in module.parameters():
-                    if weight.dim() == 4:
-                        weight.data = weight.data.to(memory_format=torch.channels_last)
         self.share([*model.parameters(), *model.buffers()])
 
-    def load(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        inputs, targets = (tensor.to(self.device, non_blocking=True) for tensor in batch)
-        return inputs, targets
+    def forked_randomness(self) -> AbstractContextManager[None]:
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
 
-    def seed(self, seed: int) -> None:
+    def seed(self, seed: int, *key: int) -> None:
+        """Seed PyTorch. Each `key` gives another stream of the same run."""
+        seed = int(SeedSequence([seed, *key]).generate_state(1)[0]) if key else seed
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from bayesnas.engine.hardware import Hardware
 from bayesnas.graph.latency import milliseconds
+from bayesnas.task import Batch
 
 MARGIN = 1.02  # so that a second measurement is under the budget too
 
@@ -26,7 +27,7 @@ class Latency:
         *,
         dense: nn.Module,
         least: Tensor,
-        inputs: Tensor,
+        inputs: Batch,
         hardware: Hardware,
     ) -> None:
         """`present` gives the groups that are alive, and `build` the network of some groups."""

@@ -11,12 +11,17 @@ State = dict[str, Tensor]
 QUANTITIES = ("gate", "curvature", "variance", "entropy")
 
 
+def within(state: Mapping[str, Tensor], prefix: str) -> State:
+    """The part of `state` under `prefix`."""
+    start = prefix + "."
+    return {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
+
+
 @dataclass
 class CycleReport:
     """One cycle's outcome. The tensors have a value for each group."""
 
     cycle: int
-    step: int
     gate: Tensor
     curvature: Tensor
     variance: Tensor
@@ -49,6 +54,7 @@ class CycleReport:
 
 class Observer:
     stop_requested = False
+    wants_scores = False  # on the validation data, after every cycle and epoch
 
     def log(self, line: str) -> None:
         pass

@@ -4,42 +4,49 @@ Every step seeds the random numbers afresh from its own number, so a resumed run
 unbroken one with no generator state to store.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from numpy.random import SeedSequence
 from torch import Tensor, nn
-from torch.optim.swa_utils import update_bn
 
-from bayesnas.curvature import Gate
+from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.losses import accuracy_of, loss_of
-from bayesnas.engine.memory import reusing_memory
-from bayesnas.engine.observer import Observer, State
+from bayesnas.engine.observer import Observer, State, within
 from bayesnas.engine.replay import Replay
+from bayesnas.engine.scoring import evaluate
 from bayesnas.errors import Stopped, UserError
-from bayesnas.graph.capture import evaluating
-from bayesnas.kernels.long_conv import long_convolutions
+from bayesnas.modules import start_training, with_stored_statistics
 from bayesnas.settings import Training
+from bayesnas.task import Batch, Batches, Figures, Task
+from bayesnas.task.batch import check_batches
 
 LOG_EVERY = 10  # steps; reading a value back makes a GPU wait
 
 
-class Batches(Protocol):
-    """`(inputs, targets)` pairs that can be gone through again, such as a `DataLoader`.
+class Stored(Protocol):
+    def state_dict(self) -> Any: ...
 
-    If it has `starting_at(index)`, resuming uses that to skip batches without loading them.
-    """
+    def load_state_dict(self, state: State, /) -> Any: ...
 
-    def __len__(self) -> int: ...
 
-    def __iter__(self) -> Iterator[Sequence[Tensor]]: ...
+@dataclass
+class Stage:
+    """What a stretch of training minimises, on what, and how. The first descent is the weights'."""
+
+    batches: Batches
+    objective: Callable[[Batch], Figures]
+    descents: Sequence[Descent]
+    context: AbstractContextManager[Any] = field(default_factory=nullcontext)
 
 
 class Trainer:
-    """SGD along a cosine. Subclasses change the `objective`."""
+    """Until `begin` says otherwise: the task's loss, by SGD along a cosine, over all the epochs.
+
+    `saved` has what checkpoints hold beside the step and the momenta, by its stored name.
+    """
 
     def __init__(
         self,
@@ -47,68 +54,54 @@ class Trainer:
         batches: Batches,
         settings: Training,
         hardware: Hardware,
+        task: Task | None = None,
         *,
-        gate_lr: float = 0.0,
         replays: bool = False,
     ) -> None:
         """With `replays`, a GPU runs each step's passes as a `Replay`."""
         check_batches(batches)
         self.model, self.batches, self.settings = model, batches, settings
-        self.hardware, self.gate_lr, self.observer = hardware, gate_lr, Observer()
+        self.hardware, self.task, self.observer = hardware, task or Task(), Observer()
         self.step, self.total = 0, settings.epochs * len(batches)
-        self.gates_from = 0.0  # the step before which gates stay as they are
-        self.saved = nn.ModuleDict({"model": model})  # what checkpoints hold, with the momenta
-        self._stream: Iterator[Sequence[Tensor]] | None = None
+        self.saved: dict[str, Stored] = {"model": model}
+        self._stream: Iterator[Any] | None = None
         self._recent: list[Tensor] = []
         self._replays = replays and hardware.device.type == "cuda"
         self._replay: Replay | None = None
-        hardware.place(model)
-        self.bind({})
+        self._stage: Stage | None = None
 
     @property
-    def decay(self) -> float:
-        """The learning rate as a share of its peak."""
-        return cosine(self.step, self.total)
+    def stage(self) -> Stage:
+        if self._stage is None:
+            self.hardware.place(self.model)
+            descent = Descent(trainable(self.model), sgd(self.settings), cosine(0, self.total))
+            self._stage = Stage(self.batches, self.figures, [descent])
+        return self._stage
 
-    def objective(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the loss and the outputs."""
-        outputs = self.model(inputs)
-        return loss_of(self.settings.loss, outputs, targets), outputs
-
-    def descend(self) -> None:
-        """Move the parameters, whose gradients and learning rates are set."""
-        self.optimizer.step()
-
-    def momenta(self) -> State:
-        named = self.model.named_parameters()
-        states = {name: self.optimizer.state.get(p, {}).get("momentum_buffer") for name, p in named}
-        return {name: momentum for name, momentum in states.items() if momentum is not None}
-
-    def bind(self, momenta: State) -> None:
-        """Optimise the parameters that the model has now, carrying over the momenta by name."""
-        named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        gates = {module.weight for module in self.model.modules() if isinstance(module, Gate)}
-        self.parameters = list(named.values())
-        self._shortcuts = long_convolutions(self.parameters)
-        weights = [p for p in self.parameters if p not in gates]
-        groups: list[dict[str, Any]] = [
-            {"params": weights, "weight_decay": self.settings.weight_decay},
-            {"params": [p for p in self.parameters if p in gates]},
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [
+            parameter for descent in self.stage.descents for parameter in descent.named.values()
         ]
-        self.optimizer = torch.optim.SGD(groups, momentum=self.settings.momentum, fused=True)
-        for name, parameter in named.items():
-            momentum = torch.zeros_like(parameter).copy_(momenta.get(name, torch.tensor(0)))
-            self.optimizer.state[parameter]["momentum_buffer"] = momentum
-        if self._replays:
-            self._replay = Replay(self._passes, self.parameters)
 
-    @reusing_memory()
+    def begin(self, stage: Stage) -> None:
+        self._stage, self._stream, self._replay = stage, None, None
+
+    def figures(self, batch: Batch) -> Figures:
+        return self.task.figures(self.task.run(self.model, batch), batch)
+
+    def follow(self, part: Callable[[str, Tensor], Tensor] = lambda name, state: state) -> None:
+        """Go on with the parameters that the model has after a cut. `part` cuts their state."""
+        named, self._replay = dict(self.model.named_parameters()), None
+        for descent in self.stage.descents:
+            descent.follow(named, part)
+
     def train(self, until: int | None = None, after_step: Callable[[], None] | None = None) -> None:
         """Go on to step `until`, or to the end."""
-        until = self.total if until is None else until
-        self.model.train()
+        until, parameters = self.total if until is None else until, self.parameters
+        start_training(self.model)
         while self.step < until:
-            stop = self._update(*self._next_batch())
+            stop = self._update(self._next_batch(), parameters)
             if after_step is not None:
                 after_step()
             self.step += 1
@@ -121,96 +114,85 @@ class Trainer:
                 self.hardware.wait()  # or a launcher may end the rank that is still saving
                 raise Stopped
 
-    @torch.no_grad()
     def evaluate(self, batches: Batches) -> dict[str, float]:
-        """The mean loss, and the accuracy if there are labels."""
-        self.hardware.share(self.model.buffers())
-        sums, samples = torch.zeros(2, dtype=torch.float64, device=self.hardware.device), 0
-        with evaluating(self.model), self.hardware.autocast():
-            for inputs, targets in map(self.hardware.load, batches):
-                outputs = self.model(inputs)
-                loss = loss_of(self.settings.loss, outputs, targets)
-                sums += self._figures(loss, outputs, targets).double() * len(inputs)
-                samples += len(inputs)
-        return self._named((sums / samples).tolist())
+        return evaluate(self.model, batches, self.task, self.hardware)
 
-    def validate(self, batches: Batches | None) -> str:
-        """Report the scores on held-out batches, and return them as the end of a log line."""
-        scores = self.evaluate(batches) if batches else {}
-        self.observer.scalars(self.step, {f"validation/{k}": score for k, score in scores.items()})
-        return "".join(f", validation {name} {score:.4f}" for name, score in scores.items())
-
-    def refresh_norms(self, batches: Sequence[Sequence[Tensor]]) -> None:
-        """Set the norms' statistics from the first half of `batches`."""
-        with self.hardware.autocast():
-            update_bn(batches[: (len(batches) + 1) // 2], self.model)
-        self.hardware.share(self.model.buffers())
-
-    def another_pass(self) -> Iterator[Sequence[Tensor]]:
+    def another_pass(self) -> Iterator[Batch]:
         """The batches from their start. Training then goes on where it was."""
         stream = iter(self.batches)
         if stream is self._stream:  # a loader with persistent workers has only one iterator
             self._stream = None
-        return stream
+        return (self.task.load(raw, self.hardware.device) for raw in stream)
 
     def seed(self, *key: int) -> None:
-        """Seed PyTorch from the run's seed and `key`."""
-        self.hardware.seed(int(SeedSequence([self.settings.seed, *key]).generate_state(1)[0]))
+        self.hardware.seed(self.settings.seed, *key)
 
     def save(self) -> None:
         self._check_finite()
         self.observer.save(self.state)
 
     def state(self) -> State:
-        momenta = {f"momentum.{name}": value for name, value in self.momenta().items()}
-        return {**self.saved.state_dict(), **momenta, "step": torch.tensor(self.step)}
+        parts = {name: part.state_dict() for name, part in self.saved.items()}
+        parts["momentum"] = {k: v for d in self.stage.descents for k, v in d.momenta().items()}
+        state = {f"{name}.{key}": x for name, part in parts.items() for key, x in part.items()}
+        return state | {"step": torch.tensor(self.step)}
 
     def load(self, state: State) -> None:
-        self.saved.load_state_dict({key: state[key] for key in self.saved.state_dict()})
-        self.bind(within(state, "momentum"))
+        """The parts must already have the checkpoint's shapes, unless they take them on loading."""
+        for name, part in self.saved.items():
+            part.load_state_dict(within(state, name))
         self.step, self._stream = int(state["step"]), None
 
-    def _next_batch(self) -> tuple[Tensor, Tensor]:
-        epoch, index = divmod(self.step, len(self.batches))
+    def load_momenta(self, state: State) -> None:
+        for descent in self.stage.descents:
+            descent.load_momenta(within(state, "momentum"))
+
+    def _next_batch(self) -> Batch:
+        batches = self.stage.batches
+        epoch, index = divmod(self.step, len(batches))
         if index == 0 or self._stream is None:
             self.seed(0, epoch)
-            self._stream = _starting_at(self.batches, index)
+            self._stream = _starting_at(batches, index)
         # A DataLoader shuffles only when its first batch is drawn, still under the epoch's seed.
-        if index or hasattr(self.batches, "starting_at"):
+        if index or hasattr(batches, "starting_at"):
             self.seed(1, self.step, self.hardware.rank)
-        return self.hardware.load(next(self._stream))
+        if (raw := next(self._stream, None)) is None:  # a sampler's length may be an estimate
+            self._stream = iter(batches)
+            raw = next(self._stream)
+        return self.task.load(raw, self.hardware.device)
 
-    def _passes(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        with self.hardware.autocast(), self._shortcuts:
-            loss, outputs = self.objective(inputs, targets)
-        self.optimizer.zero_grad()
+    def _passes(self, batch: Batch, parameters: Sequence[Tensor]) -> Tensor:
+        # One sample has no batch statistics to speak of.
+        norms = with_stored_statistics(self.model) if batch.samples == 1 else nullcontext()
+        with self.hardware.autocast(), self.stage.context, norms:
+            loss, accuracy, _ = self.stage.objective(batch)
+        for parameter in parameters:
+            parameter.grad = None
         loss.backward()
-        return self._figures(loss.detach(), outputs.detach(), targets)
+        return torch.stack([loss.detach(), *([] if accuracy is None else [accuracy])])
 
-    def _update(self, inputs: Tensor, targets: Tensor) -> bool:
+    def _replayed(self, batch: Batch, parameters: Sequence[Tensor]) -> Tensor:
+        def passes(*tensors: Tensor) -> Tensor:
+            given = iter(tensors)
+            return self._passes(batch.map(lambda _: next(given)), parameters)
+
+        self._replay = self._replay or Replay(passes, parameters)
+        return self._replay(*batch.tensors())
+
+    def _update(self, batch: Batch, parameters: list[nn.Parameter]) -> bool:
         """Take one step, and say whether any rank was asked to stop."""
-        figures = (self._replay or self._passes)(inputs, targets)
+        figures = (self._replayed if self._replays else self._passes)(batch, parameters)
         stop = self.observer.stop_requested
         if self.hardware.ranks > 1:
             votes = figures.new_full([1], stop)
-            grads = [p.grad for p in self.parameters if p.grad is not None]
+            grads = [p.grad for p in parameters if p.grad is not None]
             self.hardware.average([*grads, figures, votes])
             stop = bool(votes)
-        norm = nn.utils.clip_grad_norm_(self.parameters, self.settings.clip, foreach=True)
-        weights, gates = self.optimizer.param_groups
-        weights["lr"] = self.settings.lr * self.decay
-        gates["lr"] = self.gate_lr * self.decay * (self.step >= self.gates_from)
-        self.descend()
-        self._recent.append(torch.cat([figures, norm[None]]))
+        norm = nn.utils.clip_grad_norm_(parameters, self.settings.clip, foreach=True)
+        for descent in self.stage.descents:
+            descent.step(self.step)
+        self._recent.append(torch.cat([figures, norm[None].to(figures)]))
         return stop
-
-    def _figures(self, loss: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
-        accuracy = accuracy_of(self.settings.loss, outputs, targets)
-        return torch.stack([loss, torch.zeros_like(loss) if accuracy is None else accuracy])
-
-    def _named(self, figures: Sequence[float]) -> dict[str, float]:
-        names = ["loss"] if self.settings.loss == "mse" else ["loss", "accuracy"]
-        return dict(zip(names, figures, strict=False))
 
     def _check_finite(self) -> None:
         if self._recent and not torch.stack(self._recent).isfinite().all():
@@ -221,31 +203,17 @@ class Trainer:
 
     def _log(self) -> None:
         self._check_finite()
-        means = self._named(torch.stack(self._recent).mean(0).tolist())
+        *figures, _ = torch.stack(self._recent).mean(0).tolist()
         self._recent.clear()
-        means["lr"] = self.settings.lr * self.decay
+        means = dict(zip(("loss", "accuracy"), figures, strict=False))
+        means["lr"] = self.stage.descents[0].lr(self.step)
         self.observer.scalars(self.step, {f"train/{name}": mean for name, mean in means.items()})
 
 
-def check_batches(batches: Batches) -> None:
-    if not hasattr(batches, "__len__") or not len(batches):
-        raise UserError("The training batches must have a length above 0, as a DataLoader has.")
-
-
-def cosine(step: int, total: int) -> float:
-    return (1 + math.cos(math.pi * step / total)) / 2
-
-
-def within(state: State, prefix: str) -> State:
-    """The part of `state` under `prefix`."""
-    start = prefix + "."
-    return {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
-
-
-def _starting_at(batches: Batches, index: int) -> Iterator[Sequence[Tensor]]:
+def _starting_at(batches: Batches, index: int) -> Iterator[Any]:
     if hasattr(batches, "starting_at"):
         return batches.starting_at(index)
     stream = iter(batches)
     for _ in range(index):
-        next(stream)
+        next(stream, None)
     return stream

@@ -1,1 +1,1 @@
-"""Captured graphs and what can be read from them."""
+"""Record what a model does on a batch, as a graph of ATen operators, and measure its size."""

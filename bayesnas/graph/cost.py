@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from bayesnas.graph.capture import evaluating
+from bayesnas.modules import evaluating
+from bayesnas.task import Batch
 
 
 def count_params(model: nn.Module) -> int:
@@ -18,13 +19,13 @@ def count_params(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def count_macs(model: nn.Module, example: Tensor) -> int:
+def count_macs(model: nn.Module, example: Tensor | Batch) -> int:
     """Multiply-accumulates per sample in convolutions, matrix products and attention.
 
     `example` is a batch of any size. It may lie on the meta device, with the model.
     """
     with evaluating(model), counting_macs() as counter:
-        model(example[:1].clone())
+        Batch.of(example).take([0]).run(model)
     return counter.macs
 
 

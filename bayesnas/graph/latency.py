@@ -1,53 +1,63 @@
 """Time a network, and each of its operators."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from bayesnas.graph.capture import evaluating
-from bayesnas.graph.nodes import Observer
+from bayesnas.graph.nodes import op_name
+from bayesnas.graph.record import record
+from bayesnas.graph.recurrent import prunable_pass, split_recurrent
+from bayesnas.modules import evaluating
+from bayesnas.task import Batch
 
 LEAST_ROUNDS = 4
 LEAST_SECONDS = 0.2
 
 
 @torch.no_grad()
-def milliseconds(models: Sequence[nn.Module], inputs: Tensor) -> list[float]:
+def milliseconds(models: Sequence[nn.Module], inputs: Tensor | Batch) -> list[float]:
     """Each model's best time for a batch. They take turns, so a busy machine slows them alike."""
+    batch = Batch.of(inputs)
+    now = partial(_now, batch.inputs()[0].device)
     best, rounds, began = [float("inf")] * len(models), 0, time.perf_counter()
     with evaluating(nn.ModuleList(models)):
         while rounds < LEAST_ROUNDS or time.perf_counter() - began < LEAST_SECONDS:
             for index, model in enumerate(models):
-                start = _now(inputs)
-                model(inputs)
-                best[index] = min(best[index], 1000 * (_now(inputs) - start))
+                start = now()
+                batch.run(model)
+                best[index] = min(best[index], 1000 * (now() - start))
             rounds += 1
     return best
 
 
-@torch.no_grad()
-def operator_picoseconds(network: nn.Module, graph: fx.Graph, inputs: Tensor) -> dict[Node, int]:
-    """The best time of each of `graph`'s nodes, run on `network`'s tensors."""
-    best: dict[Node, float] = {}
-    start = 0.0
-
-    def visit(node: Node, *_: Any) -> None:
-        nonlocal start
-        best[node] = min(best.get(node, float("inf")), _now(inputs) - start)
-        start = _now(inputs)
-
-    with evaluating(network):
+def operator_picoseconds(model: nn.Module, graph: fx.Graph, batch: Batch) -> dict[Node, int]:
+    """The best time on `batch` of each node of `graph`, which was recorded on another batch."""
+    best: dict[tuple[str, str, int], float] = {}
+    now = partial(_now, batch.inputs()[0].device)
+    with evaluating(model):
         for _ in range(LEAST_ROUNDS):
-            start = _now(inputs)
-            Observer(network, graph, visit).run(inputs.clone())
-    return {node: round(seconds * 1e12) for node, seconds in best.items()}
+            own = batch.cloned()
+            timed = record(model, partial(own.run, model), own.inputs(), now).graph
+            split_recurrent(timed, prunable_pass)
+            for key, node in _keyed(timed):
+                best[key] = min(best.get(key, float("inf")), node.meta.get("seconds", 0.0))
+    return {node: round(best.get(key, 0) * 1e12) for key, node in _keyed(graph)}
 
 
-def _now(inputs: Tensor) -> float:
-    if inputs.is_cuda:
-        torch.cuda.synchronize(inputs.device)
+def _keyed(graph: fx.Graph) -> Iterator[tuple[tuple[str, str, int], Node]]:
+    seen: Counter[tuple[str, str]] = Counter()
+    for node in graph.nodes:
+        if name := op_name(node):
+            seen[place := (node.meta["module"], name)] += 1
+            yield (*place, seen[place]), node
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
     return time.perf_counter()

@@ -1,24 +1,23 @@
-"""Read and edit the nodes of a graph of ATen operators."""
+"""Read and edit the nodes of a recorded graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, fx, nn
+import torch
+from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch.fx import Node
 
-CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
-TRANSPOSED_CONVOLUTIONS = {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
-LAYERS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"linear"}
-DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"}
-RESHAPES = {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "reshape_as", "view_as"}
+RESHAPES = {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "reshape_as"}
 
 
 def op_name(node: Any) -> str:
-    """The operator's name without its overload, or "" for anything but an ATen call."""
-    if isinstance(node, Node) and isinstance(node.target, OpOverload):
-        return node.target._opname if node.target.namespace == "aten" else ""
-    return ""
+    """`conv2d` for any overload of `aten.conv2d`, or a function's name; "" if it is no call."""
+    if not isinstance(node, Node) or isinstance(node.target, str):
+        return ""
+    if isinstance(node.target, OpOverload):
+        return str(node.target.overloadpacket).removeprefix("aten.")
+    return node.target.__name__
 
 
 def arguments(node: Node) -> tuple[Any, ...]:
@@ -26,14 +25,35 @@ def arguments(node: Node) -> tuple[Any, ...]:
     return node.args
 
 
-def shape(node: Node) -> Any:
-    """The shape for a batch of one: a list of shapes for several tensors, None for no tensor."""
-    return node.meta.get("shape")
+def argument(node: Node, name: str) -> Any:
+    """An argument by its name in the operator's schema, or None if it has no such argument."""
+    names = [entry.name for entry in node.target._schema.arguments]  # type: ignore[union-attr]
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get(name)
+
+
+def without_data(value: Any) -> Any:
+    """What a node keeps of its result: tensors on the meta device."""
+    if isinstance(value, list | tuple):
+        return [without_data(item) for item in value]
+    if isinstance(value, Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return None
+
+
+def shape(node: Any) -> Any:
+    """A list of shapes for several tensors, None for no tensor."""
+
+    def of(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [of(item) for item in value]
+        return tuple(value.shape) if isinstance(value, Tensor) else None
+
+    return of(node.meta.get("val"))
 
 
 def is_state(node: Any) -> bool:
-    """Whether `node` reads a parameter or a buffer."""
-    return isinstance(node, Node) and node.op == "get_attr" and shape(node) is not None
+    """Whether `node` reads a tensor that a module holds, and is named for it."""
+    return isinstance(node, Node) and node.op == "get_attr" and "constant" not in node.meta
 
 
 def is_private_state(node: Any) -> bool:
@@ -41,24 +61,10 @@ def is_private_state(node: Any) -> bool:
     return is_state(node) and len(node.users) == 1
 
 
-def mutates(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
-
-
 def describe(node: Node) -> str:
     """The operator and the module that called it, for messages."""
-    name = op_name(node) or getattr(node.target, "__name__", node.name)
+    name = op_name(node) or node.name
     return f"{name} in {node.meta['module']}" if node.meta.get("module") else name
-
-
-def call_before(node: Node, function: Callable[..., Any], *args: Any) -> Node:
-    with node.graph.inserting_before(node):
-        return node.graph.call_function(function, args)
-
-
-def read_before(node: Node, attribute: str) -> Node:
-    with node.graph.inserting_before(node):
-        return node.graph.create_node("get_attr", attribute)
 
 
 def replace(node: Node, replacement: Node) -> None:
@@ -66,27 +72,19 @@ def replace(node: Node, replacement: Node) -> None:
     node.graph.erase_node(node)
 
 
-def copy_graph(graph: fx.Graph) -> tuple[fx.Graph, Mapping[Node, Node]]:
-    """A copy, and each node's counterpart in it."""
-    copy = fx.Graph()
-    counterparts: dict[Node, Node] = {}
-    copy.output(copy.graph_copy(graph, counterparts))
-    return copy, counterparts
+def reachable(roots: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    frontier = list(seen := set(roots))
+    while frontier:
+        for node in neighbours(frontier.pop()):
+            if node not in seen:
+                seen.add(node)
+                frontier.append(node)
+    return seen
 
 
-class Observer(fx.Interpreter):
-    """Runs a graph, showing `visit` each node with its arguments and its result."""
+def sources_of(roots: Iterable[Node]) -> set[Node]:
+    return reachable(roots, lambda node: node.all_input_nodes)
 
-    def __init__(
-        self,
-        root: nn.Module,
-        graph: fx.Graph,
-        visit: Callable[[Node, tuple[Any, ...], Tensor], None],
-    ) -> None:
-        super().__init__(root, graph=graph)
-        self.visit = visit
 
-    def run_node(self, n: Node) -> Any:
-        result = super().run_node(n)
-        self.visit(n, self.fetch_args_kwargs_from_env(n)[0], result)
-        return result
+def depending_on_inputs(graph: fx.Graph) -> set[Node]:
+    return reachable(graph.find_nodes(op="placeholder"), lambda node: node.users)

@@ -1,4 +1,4 @@
-"""Split a graph's recurrent operators so that each pass has its own width, and fuse them again."""
+"""Split a graph's recurrent operators into a pass for each layer and direction."""
 
 import operator
 from collections.abc import Callable
@@ -9,26 +9,27 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from bayesnas.graph.cells import KINDS, Emit, as_passes, fused_recur, has_passes, recur
-from bayesnas.graph.nodes import arguments, call_before, copy_graph, op_name, replace
-
-aten = torch.ops.aten
+from bayesnas.graph.nodes import arguments, op_name, replace
+from bayesnas.graph.recurrent_steps import KINDS, Emit, as_passes, has_passes, recur
 
 
 def split_recurrent(graph: fx.Graph, one_pass: Callable[..., list[Node]]) -> int:
     """Write each recurrent operator as passes, `one_pass(emit, kind, ...)`, and count them.
 
-    The new nodes get captured values. `emit` takes `value=` where working it out would be slow.
+    `emit` takes `value=` where working out a new node's shape would be slow.
     """
     nodes = [node for node in graph.nodes if op_name(node) in KINDS and has_passes(node.args)]
     for node in nodes:
         emit, kind = partial(_emit, node), op_name(node)
         results = as_passes(emit, kind, node.args, partial(one_pass, emit, kind))
         for item in list(node.users):
-            replace(item, results[arguments(item)[1]])
+            if index := arguments(item)[1]:
+                replace(item, results[index])
+            else:  # it stays, as the result of its module's call
+                item.target, item.args = torch.ops.aten.alias.default, (results[0],)
         graph.erase_node(node)
         for stacked in results[1:]:
-            # Through the stack, the widths of all passes would be tied together.
+            # Through the stack, the units of all passes would be tied together.
             for user in list(stacked.users):
                 if op_name(user) == "select" and user.args[1] in (0, -3):
                     replace(user, stacked.args[0][user.args[2]])
@@ -38,37 +39,24 @@ def split_recurrent(graph: fx.Graph, one_pass: Callable[..., list[Node]]) -> int
 def prunable_pass(
     emit: Emit, kind: str, driven: Node, weight: Node, bias: Node | None, state: list[Any]
 ) -> list[Node]:
-    """A state of zeros is left out, so that it ties no widths together either."""
-    at_rest = all(op_name(part.args[0]) in ("zeros", "new_zeros") for part in state)
+    """A state of zeros takes its width from the first pass, and ties no units together."""
+    at_rest = all(_is_zeros(part.args[0]) and part.args[2] for part in state)
     like, units = driven.meta["val"], state[0].meta["val"].shape[1]
     values = [like.new_empty(*like.shape[:2], units), *(part.meta["val"] for part in state)]
     results = emit(recur, driven, weight, bias, None if at_rest else state, kind, value=values)
     return [emit(operator.getitem, results, index) for index in range(len(values))]
 
 
-def fused(graph: fx.Graph) -> fx.Graph:
-    """`graph`, or a copy in which each pass takes in the linear layer before it."""
-    if not any(node.target is recur for node in graph.nodes):
-        return graph
-    graph, _ = copy_graph(graph)
-    for node in [node for node in graph.nodes if node.target is recur]:
-        driven = linear = arguments(node)[0]
-        if op_name(driven) == "add":  # the mean of removed units, which had no bias to go into
-            linear, offset = arguments(driven)
-            offset, bias = call_before(node, aten.flatten.using_ints, offset), linear.args[2]
-            bias = offset if bias is None else call_before(node, aten.add.Tensor, bias, offset)
-        else:
-            bias = linear.args[2]
-        node.target, node.args = fused_recur, ((*linear.args[:2], bias), *node.args[1:])
-        for unused in dict.fromkeys([driven, linear]):
-            graph.erase_node(unused)
-    return graph
+def _is_zeros(node: Any) -> bool:
+    moved = op_name(node) in ("to", "detach")
+    return _is_zeros(node.args[0]) if moved else op_name(node) in ("zeros", "new_zeros")
 
 
 def _emit(original: Node, target: Any, *args: Any, value: Any = None) -> Node:
-    node = call_before(original, target, *args)
+    with original.graph.inserting_before(original):
+        node = original.graph.call_function(target, args)
     if value is None:
-        # Only the training flag has no captured value.
-        value = target(*fx.map_arg(args, lambda source: source.meta.get("val", False)))
-    node.meta = original.meta | {"val": value}
+        value = target(*fx.map_arg(args, lambda source: source.meta["val"]))
+    seconds = original.meta["seconds"] if target is recur else 0.0
+    node.meta = original.meta | {"val": value, "stack": original.name, "seconds": seconds}
     return node

@@ -7,26 +7,19 @@ that it saves.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 # Below these, the transforms cost more than they save.
 LEAST_TAPS = 8
 LEAST_CHANNELS = 32
 LEAST_LENGTH, LEAST_POSITIONS = 8, 128  # of the output: in a sample, and in the batch
 MOST_TAPS = 64  # their cost grows with the kernel's length
-
-
-def long_convolutions(weights: Iterable[Tensor]) -> AbstractContextManager[Any]:
-    """A context that speeds up those of `weights` that gain. It can be entered many times."""
-    return _Substitute() if any(_gains(weight, 1) for weight in weights) else nullcontext()
 
 
 def long_conv1d(x: Tensor, weight: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
@@ -71,7 +64,7 @@ def _transforms(taps: int) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def _gains(weight: Tensor, stride: int) -> bool:
+def gains(weight: Tensor, stride: int = 1) -> bool:
     return (
         weight.dim() == 3
         and weight.device.type == "cpu"
@@ -80,21 +73,8 @@ def _gains(weight: Tensor, stride: int) -> bool:
     )
 
 
-class _Substitute(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        convolves = func in (torch.conv1d, torch.ops.aten.conv1d.default)
-        if convolves and not kwargs and torch.is_autocast_enabled("cpu"):
-            return _conv1d(*args)
-        return func(*args, **kwargs or {})
-
-
-def _conv1d(
+def where_faster(
+    conv1d: Callable[..., Tensor],
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -103,12 +83,13 @@ def _conv1d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
+    """`conv1d`, through Fourier coefficients if the sizes are those that gain."""
     step, pad, gap = (
         v[0] if isinstance(v, tuple | list) else v for v in (stride, padding, dilation)
     )
-    if x.dim() == 3 and gap == groups == 1 and not isinstance(pad, str) and _gains(weight, step):
+    if x.dim() == 3 and gap == groups == 1 and not isinstance(pad, str) and gains(weight, step):
         length = _length(x, weight, step, pad)
         if length >= LEAST_LENGTH and len(x) * length >= LEAST_POSITIONS:
             outputs = long_conv1d(x, weight, step, pad)
             return outputs if bias is None else outputs + bias[:, None].to(outputs)
-    return torch.conv1d(x, weight, bias, stride, padding, dilation, groups)
+    return conv1d(x, weight, bias, stride, padding, dilation, groups)

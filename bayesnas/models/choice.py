@@ -32,6 +32,7 @@ class Choice(nn.Module):
     optional: whether all may go. It then returns a scalar zero, so add it to something.
     """
 
+    decided = False  # a search passes it over, so all its candidates stay
     gates: Tensor | None  # `[1 or batch, candidate]`, for the length of a forward pass
     scale: Tensor | None  # what a finished search made of the gates
 
@@ -49,7 +50,10 @@ class Choice(nn.Module):
             raise UserError("A Choice takes a dict of one or more modules, by name.")
         if most is not None and most < 1:
             raise UserError(f"most={most} is out of range: give at least 1, or optional=True.")
-        self.candidates = nn.ModuleDict(candidates)
+        self.labels = {_as_attribute(label): label for label in candidates}
+        if len(self.labels) < len(candidates):
+            raise UserError(f"The candidates {list(candidates)} differ only in dots: rename one.")
+        self.candidates = nn.ModuleDict({k: candidates[label] for k, label in self.labels.items()})
         self.name, self.most, self.optional, self.edge = name, most, optional, edge
         self.gates = None
         self.register_buffer("scale", None)
@@ -79,6 +83,12 @@ class Choice(nn.Module):
         return self.scale if self.gates is None else self.gates
 
 
+def _as_attribute(label: object) -> str:
+    """A module's name can have no dots, and must not hide a method such as `keys`."""
+    key = str(label).replace(".", "_")
+    return f"{key}_" if hasattr(nn.ModuleDict, key) or key == "training" else key
+
+
 def run_alone(candidate: nn.Module, x: Tensor, *others: Any) -> Tensor:
     return apply(candidate, x) if isinstance(candidate, Operation) else candidate(x, *others)
 
@@ -90,10 +100,10 @@ def mix(entering: Sequence[tuple[Choice, State]]) -> Tensor:
     return gated_sum(branches, torch.cat(gates, dim=1) if gates else None)
 
 
-def named_choices(model: nn.Module) -> list[tuple[str, Choice]]:
-    """Each with the name of its decision."""
-    modules = model.named_modules()
-    return [(m.name or path or "choice", m) for path, m in modules if isinstance(m, Choice)]
+def named_choices(model: nn.Module, *, decided: bool = False) -> list[tuple[str, Choice]]:
+    """Those that are open, or else the `decided` ones, each with the name of its decision."""
+    choices = ((path, m) for path, m in model.named_modules() if isinstance(m, Choice))
+    return [(m.name or path or "choice", m) for path, m in choices if m.decided == decided]
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from bayesnas.graph.latency import milliseconds
 from bayesnas.models.choice import named_choices, narrowed, run_alone
 from bayesnas.models.operations import Operation, State
 from bayesnas.models.options import Option, Options
+from bayesnas.task import Batch
 
 Inputs = tuple[Any, ...]
 
@@ -32,7 +33,7 @@ class LinearCost:
 class OptionCosts:
     """`model` has every option, and may lie on the meta device with `example`."""
 
-    def __init__(self, model: nn.Module, options: Options, example: Tensor) -> None:
+    def __init__(self, model: nn.Module, options: Options, example: Batch) -> None:
         self._options, choices = options, named_choices(model)
         self._members = [
             (Option(name, key), module)
@@ -69,11 +70,11 @@ class OptionCosts:
         base = frame_macs - sum(int(macs[options.number[Option(*o)]]) for o in lightest.items())
         self.macs = LinearCost(base, macs)
 
-    def time(self, inputs: Tensor) -> LinearCost:
+    def time(self, inputs: Batch) -> LinearCost:
         """Nanoseconds for a batch like `inputs`, of each option alone. The base is left out."""
 
         def nanoseconds(calls: list[_Alone]) -> list[int]:
-            batched = [call.repeated(len(inputs)) for call in calls]
+            batched = [call.repeated(inputs.samples) for call in calls]
             return [round(1e6 * time) for time in milliseconds(batched, inputs)]
 
         return LinearCost(0, self._measure(nanoseconds))
@@ -114,7 +115,7 @@ class _Alone(nn.Module):
         known = isinstance(candidate, Operation)
         self.signature: Hashable = (repr(candidate), inputs[0].shape) if known else id(self)
 
-    def forward(self, _: Tensor) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         return run_alone(self.candidate, *self.inputs)
 
     def repeated(self, batch: int) -> "_Alone":

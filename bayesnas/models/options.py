@@ -34,6 +34,9 @@ class Options:
         order = sorted(edges, key=lambda name: (cells[edges[name].cell], edges[name].target))
         self.edges = {name: edges[name] for name in order}
         self.all = [Option(name, key) for name in order for key in first[name].candidates]
+        self.labels: dict[tuple[str, str], str] = {
+            option: first[option.decision].labels[option.candidate] for option in self.all
+        }
         self.number = {option: index for index, option in enumerate(self.all)}
         self._most = {name: choice.most for name, choice in first.items()}
         self._optional = {name for name, choice in first.items() if choice.optional}

@@ -1,7 +1,7 @@
 """A model with a gate on every candidate of its choices, and one on each choice as a whole."""
 
-import copy
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from bayesnas.bayes.groups import Groups
 from bayesnas.curvature import Gate
 from bayesnas.models.choice import Choice, gating, named_choices
 from bayesnas.models.options import Option, Options
+from bayesnas.modules import copy_model
 
 
 class Supernet(nn.Module):
@@ -45,9 +46,9 @@ class Supernet(nn.Module):
                 part.copy_(choice.scale[0])
                 choice.scale = None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         with gating(self.choices, self._factors()):
-            return self.model(x)
+            return self.model(*args, **kwargs)
 
     def remove(self, alive: Tensor) -> None:
         """Delete every candidate whose group is not alive, weights and all."""
@@ -94,7 +95,7 @@ class Supernet(nn.Module):
 
     def ungated(self) -> nn.Module:
         """A copy of the model that computes the same on its own."""
-        model = copy.deepcopy(self.model)
+        model = copy_model(self.model)
         live = [choice for _, choice in named_choices(model) if choice.candidates]
         parts = self._factors().detach().split([len(choice.candidates) for choice in live], dim=1)
         for choice, part in zip(live, parts, strict=True):

@@ -10,7 +10,8 @@ import torch
 from bayesnas.engine.observer import State
 from bayesnas.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
+READABLE = ("1", "2")  # they differ only for a compression, which migrates its own state
 
 
 def encode(state: State) -> bytes:
@@ -29,7 +30,7 @@ def read(path: Path) -> State:
             state = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(damaged) from error
-    if metadata.get("format", str(FORMAT)) != str(FORMAT):
+    if metadata.get("format", str(FORMAT)) not in READABLE:
         raise UserError(f"{path} has format {metadata['format']}, not {FORMAT}: upgrade BayesNAS.")
     if metadata.get("crc32") != _checksum(state):
         raise UserError(damaged)

@@ -10,6 +10,7 @@ from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.errors import UserError
 from bayesnas.runs.folder import RunFolder
+from bayesnas.runs.memory import reusing_memory
 from bayesnas.runs.monitor import Follower, Monitor
 from bayesnas.runs.report import draw_history, render_report
 from bayesnas.runs.summary import Summary
@@ -49,7 +50,7 @@ def execute(
         hardware.wait()
         if (result := folder.result()) is None:
             observer = Follower(folder) if hardware.rank else Monitor(folder)
-            with observer.watching():
+            with observer.watching(), reusing_memory():
                 outcome = work(observer)
             if isinstance(observer, Monitor):
                 stored, history = store(outcome), draw_history(folder)

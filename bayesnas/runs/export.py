@@ -9,7 +9,7 @@ from torch import nn
 
 from bayesnas.data.dataset import Dataset
 from bayesnas.data.loader import Standardise
-from bayesnas.graph.capture import capture
+from bayesnas.runs.capture import capture
 
 ABOUT = "about.json"
 ABOUT_FORMAT = 1
@@ -28,7 +28,7 @@ def export_model(model: nn.Module, dataset: Dataset) -> bytes:
     whole = nn.Sequential(Standardise(dataset), copy.deepcopy(model)).cpu()
     for parameter in whole.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-    program = capture(whole, torch.zeros(2, *dataset.shape), any_batch=True)
+    program = capture(whole, torch.zeros(2, *dataset.shape))
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it would carry this machine's paths
     about = {

@@ -8,17 +8,10 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-)
 from torch.utils.tensorboard import SummaryWriter
 
 from bayesnas.engine.observer import Observer, State
+from bayesnas.engine.progress import ProgressBar
 from bayesnas.runs import checkpoint
 from bayesnas.runs.folder import RunFolder
 
@@ -29,6 +22,8 @@ LINE_SECONDS = 30  # between lines of progress in the log, and where there is no
 
 class Follower(Observer):
     """What every rank does: resume from the folder, and stop at a step's end on a signal."""
+
+    wants_scores = True
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -62,19 +57,7 @@ class Monitor(Follower):
         self._started = time.monotonic() - float(state.get("seconds", 0))
         self._first_step = int(state.get("step", 0))
         self._saved = self._logged = time.monotonic()
-        self._status = ""
-        self._bar = Progress(
-            TextColumn("{task.description}"),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("left  {task.fields[status]}"),
-            console=Console(stderr=True),
-            refresh_per_second=2,
-            speed_estimate_period=120,
-        )
-        name = folder.config["command"]
-        self._task = self._bar.add_task(name, total=None, completed=self._first_step, status="")
+        self._shown = ProgressBar(folder.config["command"], self._first_step)
 
     @property
     def seconds(self) -> float:
@@ -86,8 +69,7 @@ class Monitor(Follower):
         # Events that an interrupted run wrote after its checkpoint are hidden.
         purge = self._first_step + 1
         self._board = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=purge)
-        self._bar.disable = not self._bar.console.is_terminal
-        with super().watching(), self._board, self._bar:
+        with super().watching(), self._board, self._shown.bar:
             if self._first_step:
                 self.log(f"Resuming {self.folder.path} at step {self._first_step}")
             yield
@@ -96,20 +78,20 @@ class Monitor(Follower):
         with (self.folder.path / "log.txt").open("a", encoding="utf-8") as file:
             print(f"[{timedelta(seconds=round(self.seconds))}] {line}", file=file)
         if show:
-            self._bar.console.print(line, markup=False, highlight=False, soft_wrap=True)
+            self._shown.log(line)
 
     def progress(self, step: int, total: int) -> None:
-        self._bar.update(self._task, completed=step, total=total, status=self._status)
+        self._shown.progress(step, total)
         if time.monotonic() - self._logged > LINE_SECONDS:
             self._logged = time.monotonic()
-            left = timedelta(seconds=self._bar.tasks[0].time_remaining or 0)
-            self.log(f"step {step}/{total}, {left} left  {self._status}", show=self._bar.disable)
+            bar, status = self._shown.bar, self._shown.status
+            left = timedelta(seconds=bar.tasks[0].time_remaining or 0)
+            self.log(f"step {step}/{total}, {left} left  {status}", show=bar.disable)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         for tag, value in values.items():
             self._board.add_scalar(tag, value, step)
-        if shown := [tag for tag in ("train/loss", "train/accuracy") if tag in values]:
-            self._status = "  ".join(f"{tag[6:]} {values[tag]:.3f}" for tag in shown)
+        self._shown.scalars(step, values)
 
     def figure(self, step: int, tag: str, draw: Callable[[], Any]) -> None:
         self._board.add_figure(tag, draw(), step, close=False)

@@ -10,6 +10,7 @@ from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.data.stems import stem_for
 from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.workload import Customs
 from bayesnas.errors import UserError
 from bayesnas.models.cells import space
 from bayesnas.models.links import Layout
@@ -30,7 +31,9 @@ def run(settings: SearchCommand) -> None:
     sizes = settings.space.given()
     model = space(sizes.pop("name"), dataset.shape, classes, stem=stem_for(dataset.shape), **sizes)
     batches, validation, _ = make_loaders(dataset, settings.batch_size, hardware, cutout=0)
-    search = Search(model, batches, settings, hardware, data)
+    search = Search(
+        model, batches, settings, hardware, Customs(settings.loss, validation=validation), data
+    )
     folder = RunFolder("search", settings, dataset.fingerprint)
 
     def store(found: SearchResult) -> Result:
@@ -42,8 +45,7 @@ def run(settings: SearchCommand) -> None:
             result["genotype"] = architecture.to_genotype()
         return result
 
-    work = partial(search.run, validation=validation)
-    execute(folder, hardware, work, store, partial(_summarise, folder, settings))
+    execute(folder, hardware, search.run, store, partial(_summarise, folder, settings))
 
 
 def _summarise(folder: RunFolder, settings: SearchCommand, result: Result) -> Summary:

@@ -1,30 +1,47 @@
 """From a model with choices, and batches, to the candidates that are worth keeping."""
 
-import copy
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
 from bayesnas.bayes.budget import Limit
-from bayesnas.bayes.priors import HardPrior
 from bayesnas.bayes.quota import Quota
-from bayesnas.engine.cycle import Cycle, Sample
-from bayesnas.engine.fit import check_fit
+from bayesnas.engine.cycle import Cycle
+from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.observer import CycleReport, Observer
-from bayesnas.engine.trainer import Batches, Trainer
+from bayesnas.engine.observer import CycleReport, Observer, State
+from bayesnas.engine.policies import FixedPenalty, MeetBudget, PenaltyPolicy
+from bayesnas.engine.progress import showing_progress
+from bayesnas.engine.rounds import Calibration, PenalisedFit
+from bayesnas.engine.scoring import reported
+from bayesnas.engine.trainer import Stage, Trainer
+from bayesnas.engine.workload import Customs, Workload, isolated, sort_keywords
 from bayesnas.errors import UserError
+from bayesnas.kernels.substitutes import substitutes_for
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork
+from bayesnas.models.choice import named_choices
 from bayesnas.models.links import Layout
 from bayesnas.models.spaces import SPACES
 from bayesnas.models.supernet import Supernet
+from bayesnas.modules import copy_model
 from bayesnas.runs.drawing import draw_cells
+from bayesnas.search.budgeted import BudgetedNetwork, budgeted_cells, network_to_train
+from bayesnas.search.candidates import Candidates
 from bayesnas.search.settings import OWN_FINETUNE, SearchSettings
-from bayesnas.search.target import Target, network_to_train, target_of
+from bayesnas.task import Batch, Batches, Figures
+
+
+@dataclass
+class AllCandidates:
+    """The model before its first cut, trained up to there."""
+
+    params: int
+    macs: int
+    score: float | None
 
 
 @dataclass
@@ -36,32 +53,29 @@ class SearchResult:
     architecture: Architecture | None  # in a built-in space
     params: int
     macs: int
+    score: float | None  # of `model`; higher is better. None in a command without validation data
+    dense: AllCandidates
 
 
-def search(model: nn.Module, batches: Batches, **settings: Any) -> SearchResult:
+def search(
+    model: nn.Module, batches: Batches, *, progress: bool | None = None, **keywords: Any
+) -> SearchResult:
     """Search a copy of `model`: yours with `Choice`s in it, or a built-in `space`.
 
-    The keywords are the fields of `SearchSettings`.
+    The keywords are the fields of `SearchSettings`, and `loss`, `optimizer`, `schedule`,
+    `validation` and `score`.
 
     result = search(space("darts", (3, 32, 32), 10), loader, budget=Budget(params=3e6), epochs=3)
     """
-    checked = SearchSettings(**settings)
-    with torch.random.fork_rng():
-        return Search(copy.deepcopy(model), batches, checked, Hardware(checked)).run(Observer())
-
-
-class SearchCycle(Cycle):
-    subject: Supernet
-
-    def remove(self, batches: Sample) -> None:
-        variances = self.subject.variances_to_keep()
-        super().remove(batches)
-        if self.controller is not None:
-            self.subject.balance(variances)
+    settings, customs = sort_keywords(SearchSettings, keywords)
+    with isolated():
+        prepared = Search(model, batches, settings, Hardware(settings), customs)
+        with showing_progress("search", progress) as observer:
+            return prepared.run(observer)
 
 
 class Search:
-    """Making one refuses a budget that cannot be met."""
+    """Making one refuses a model, batches or a budget that cannot be used."""
 
     def __init__(
         self,
@@ -69,69 +83,100 @@ class Search:
         batches: Batches,
         settings: SearchSettings,
         hardware: Hardware,
+        customs: Customs | None = None,
         data: Layout | None = None,
     ) -> None:
         """`data` are those of the network to train, if they are not the supernet's."""
         hardware.seed(settings.seed)
-        self.settings, self.supernet = settings, Supernet(model)
-        self.options, budget = self.supernet.options, settings.budget.given()
-        self.prior = HardPrior(self.supernet.groups(), self.options.topology())
-        if settings.lambda_ is None:
+        self.settings = settings
+        self.work = work = Workload(model, batches, hardware, customs or Customs())
+        # Without labels, the model with all its candidates gives the targets.
+        self.teacher = None if work.task.labelled else copy_model(work.model).eval()
+        self._set_aside_kept(work.model)
+        self.supernet = Supernet(work.model)
+        work.place(self.supernet)
+        self.options, tempers = self.supernet.options, settings.lambda_ is None
+        if tempers and self.teacher is None:
             self.supernet.balance()
-        self.trainer = Trainer(
-            self.supernet,
-            batches,
-            settings,
-            hardware,
-            gate_lr=settings.gate_lr,
-            replays=settings.cuda_graphs,
+        self.trainer = trainer = Trainer(
+            self.supernet, work.batches, settings, hardware, work.task, replays=settings.cuda_graphs
         )
-
-        self.dense: Architecture | None = None
-        if isinstance(model, FoundNetwork):
-            self.dense = network_to_train(model.architecture, data, settings)
-            device = hardware.device if "latency" in budget else "meta"
-            self.target = target_of(self.dense, self.options, device)
-            usual = SPACES[self.dense.space].usual_params(self._sizes()["params"])
-            budget = budget or ({"params": usual} if usual else {})
-        else:
-            self.target = self._own_target(model)
-
-        members = self.prior.sum(torch.ones(self.supernet.gate.weight.shape))
-        limits = self.target.limits(budget, self.prior, members, settings, hardware)
-        self.cycle = SearchCycle(
-            self.trainer, self.supernet, self.prior, limits, settings, self._quotas(limits)
+        self._calibration = Calibration(trainer, settings.curvature_samples)
+        self.parts = Candidates(
+            self.supernet, self._calibration, settings.curvature, folding=tempers
         )
+        self.prior = prior = self.parts.prior
 
-    def run(self, observer: Observer, validation: Batches | None = None) -> SearchResult:
-        trainer, prior, finetune = self.trainer, self.prior, self.settings.finetune
+        self.cells: Architecture | None = None
+        limits = self._limits(work.model, data, hardware)
+        self._dense = AllCandidates(**self._sizes(), score=None)
+        policy: PenaltyPolicy = (
+            MeetBudget(prior, limits, settings.pull, self._quotas(limits))
+            if tempers
+            else FixedPenalty(prior, settings, settings.gate_lr)
+        )
+        usual = 0 if self.cells else OWN_FINETUNE
+        self._finetune = usual if settings.finetune is None else settings.finetune
+        end = round((1 - self._finetune) * trainer.total)
+        self._fit = PenalisedFit(
+            trainer, prior, policy, self.parts.shrink, settings.warmup * end, end, settings.cycles
+        )
+        self.cycle = Cycle(
+            prior, self.parts, policy, settings.cycles, fit=self._fit_round, share=hardware.share
+        )
+        trainer.saved |= {"cycle": self.cycle, "cycle.controller": policy}
+        self._begin()
+        if work.customs.score is not None:
+            self._score()  # so that a wrong one is refused now
+
+    def run(self, observer: Observer) -> SearchResult:
+        trainer, prior = self.trainer, self.prior
         trainer.observer = observer
-        if finetune is None:
-            finetune = 0 if self.dense else OWN_FINETUNE
-        self.cycle.run(partial(self._report, validation), round((1 - finetune) * trainer.total))
+        if (state := observer.restore()) is not None:
+            self._load(state)
+        for report in self.cycle.run():
+            self._report(report)
+            trainer.save()
         if self.settings.lambda_ is not None:  # the published algorithm has no quotas
             prior.alive = prior.tidy(self.options.per_choice().best(prior.variance(), prior.alive))
-            self.cycle.remove([])
+            self.supernet.remove(prior.alive)
+            trainer.follow()
         trainer.train()
-        if not finetune:
-            trainer.refresh_norms(self.cycle.sample(0))
+        if not self._finetune:
+            self._calibration.refresh_norms(self._calibration.draw(0))
         trainer.hardware.share(self.supernet.buffers())
 
         chosen: dict[str, list[str]] = {name: [] for name in self.options.edges}
-        for decision, candidate in self._variances():
-            chosen[decision].append(candidate)
-        sizes = self._sizes() if self.dense else self.target.counted(prior.alive)
-        return SearchResult(self.supernet.ungated().eval(), chosen, self.architecture(), **sizes)
+        for option in self._variances():
+            chosen[option[0]].append(self.options.labels[option])
+        sizes = self._sizes() if self.cells else self.budgeted.counted(prior.alive)
+        found = self._handed_back(), chosen, self.architecture()
+        return SearchResult(*found, **sizes, score=self._score(), dense=self._dense)
 
     def architecture(self) -> Architecture | None:
-        return self.dense and self.dense.keeping(self._variances())
+        return self.cells and self.cells.keeping(self._variances())
 
-    def _own_target(self, model: nn.Module) -> Target:
-        if self.settings.network.given():
+    def _set_aside_kept(self, model: nn.Module) -> None:
+        if self.settings.keep and isinstance(model, FoundNetwork):
+            raise UserError("keep is for the choices in your own model, not for a built-in space.")
+        kept = self.settings.kept_among([name for name, _ in named_choices(model)])
+        for name, choice in named_choices(model):
+            choice.decided = name in kept
+
+    def _limits(self, model: nn.Module, data: Layout | None, hardware: Hardware) -> list[Limit]:
+        settings, budget = self.settings, self.settings.budget.given()
+        if isinstance(model, FoundNetwork):
+            self.cells = network_to_train(model.architecture, data, settings)
+            device = hardware.device if "latency" in budget else "meta"
+            self.budgeted = budgeted_cells(self.cells, self.options, device)
+            usual = SPACES[self.cells.space].usual_params(self._sizes()["params"])
+            budget = budget or ({"params": usual} if usual else {})
+        elif settings.network.given():
             raise UserError("network is for the built-in spaces: a budget bounds your own model.")
-        inputs, targets = self.trainer.hardware.load(next(iter(self.trainer.batches)))
-        check_fit(model, inputs, targets, self.settings.loss)
-        return Target(copy.deepcopy(model), inputs, self.options)
+        else:
+            example = self.work.task.for_inference(self.work.example)
+            self.budgeted = BudgetedNetwork(copy_model(model), example, self.options)
+        return self.budgeted.limits(budget, self.prior, settings, hardware)
 
     def _quotas(self, limits: list[Limit]) -> list[Quota]:
         # No budget puts a price on operations without weights, and a short search overrates them.
@@ -144,21 +189,62 @@ class Search:
             quotas.append(self.options.even_nodes(share, int(quotas[0].most.sum())))
         return [quota for quota in quotas if len(quota.most)]
 
+    def _begin(self) -> None:
+        settings, trainer, supernet = self.settings, self.trainer, self.supernet
+        decay, warm = cosine(0, trainer.total), self._fit.start
+        # Gates that learn before the weights do favour shortcuts.
+        gates = Descent(
+            trainable(supernet.gate, "gate"),
+            sgd(settings, lr=settings.gate_lr, weight_decay=0),
+            lambda step: decay(step) * (step >= warm),
+        )
+        named = trainable(supernet.model, "model")
+        weights = [self.work.descent(named, sgd(settings), decay, trainer.total)] if named else []
+        # The built-in spaces have kernels of their own.
+        mixed = trainer.hardware.mixed
+        context = nullcontext() if self.cells else substitutes_for(supernet, autocast=mixed)
+        objective = trainer.figures if self.teacher is None else self._imitation
+        trainer.begin(Stage(self.work.batches, objective, [*weights, gates], context))
+
+    def _imitation(self, batch: Batch) -> Figures:
+        assert self.teacher is not None
+        return self.work.task.imitating(self.supernet, self.teacher, batch)
+
+    def _fit_round(self, number: int) -> None:
+        self._fit(number)
+        if number == 1:
+            self._dense.score = self._score()
+
+    def _load(self, state: State) -> None:
+        self.supernet.remove(state["cycle.prior.alive"])
+        self.trainer.follow()
+        self.trainer.load(state)
+        self.trainer.load_momenta(state)
+
+    def _handed_back(self) -> nn.Module:
+        model = self.work.placed_as_given(self.supernet.ungated())
+        for _, choice in named_choices(model, decided=True):
+            choice.decided = False
+        return model
+
+    def _score(self) -> float | None:
+        return self.work.score(self.supernet, self._handed_back, self.teacher)
+
     def _sizes(self) -> dict[str, int]:
-        return self.target.sizes(self.prior.alive)
+        return self.budgeted.sizes(self.prior.alive)
 
     def _variances(self) -> dict[tuple[str, str], float]:
         """Of the options that are alive."""
         rows = zip(self.options.all, self.prior.alive, self.prior.variance().tolist(), strict=False)
         return {option: variance for option, alive, variance in rows if alive}
 
-    def _report(self, validation: Batches | None, report: CycleReport) -> None:
-        observer = self.trainer.observer
+    def _report(self, report: CycleReport) -> None:
+        observer, step = self.trainer.observer, self.trainer.step
         sizes = {**self._sizes(), "operations": len(self._variances())}
-        observer.scalars(report.step, report.scalars(self.options.group_names()))
-        observer.scalars(report.step, {f"size/{name}": size for name, size in sizes.items()})
+        observer.scalars(step, report.scalars(self.options.group_names()))
+        observer.scalars(step, {f"size/{name}": size for name, size in sizes.items()})
         if architecture := self.architecture():
-            observer.figure(report.step, "cell", partial(draw_cells, architecture))
-        scores = self.trainer.validate(validation)
+            observer.figure(step, "cell", partial(draw_cells, architecture))
+        scores = self.work.evaluate(self.supernet, self.teacher) if observer.wants_scores else {}
         line = f"{sizes['operations']} operations, {sizes['params']:,} parameters"
-        observer.log(f"cycle {report.cycle}: {line}{scores}")
+        observer.log(f"cycle {report.cycle}: {line}{reported(observer, step, scores)}")

@@ -19,7 +19,7 @@ from bayesnas.runs.export import export_model
 from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.origin import inherit_data
 from bayesnas.runs.summary import Summary
-from bayesnas.train.pipeline import CellTrainer
+from bayesnas.train.pipeline import CellTraining
 from bayesnas.train.recipes import MOBILE
 from bayesnas.train.settings import TrainCommand
 from bayesnas.uncertainty.calibration import calibrate
@@ -49,7 +49,7 @@ def run(settings: TrainCommand) -> None:
     assert settings.batch_size is not None
     loaders = make_loaders(dataset, settings.batch_size, hardware, cutout=settings.cutout)
     loaders = with_photo_training(loaders) if photos else loaders
-    trainer = CellTrainer(architecture, loaders.train, settings, hardware)
+    trainer = CellTraining(architecture, loaders.train, settings, hardware)
     folder = RunFolder("train", settings, architecture.to_json() + dataset.fingerprint)
 
     def work(observer: Observer) -> Result:

@@ -6,14 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.losses import loss_of
 from bayesnas.engine.observer import Observer
-from bayesnas.engine.trainer import Batches, Trainer
+from bayesnas.engine.scoring import reported
+from bayesnas.engine.trainer import Stage, Trainer
+from bayesnas.engine.workload import isolated
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork
 from bayesnas.runs.drawing import draw_cells
+from bayesnas.settings import from_keywords
+from bayesnas.task import Batch, Batches, Figures, task_for
+from bayesnas.task.batch import check_batches
 from bayesnas.train.settings import TrainSettings
 
 
@@ -26,17 +31,14 @@ class TrainResult:
     macs: int
 
 
-def train(architecture: Architecture, batches: Batches, **settings: Any) -> TrainResult:
+def train(architecture: Architecture, batches: Batches, **keywords: Any) -> TrainResult:
     """Build and train the network. The keywords are the fields of `TrainSettings`."""
-    checked = TrainSettings(**settings)
-    with torch.random.fork_rng():
-        return CellTrainer(architecture, batches, checked, Hardware(checked)).run(Observer())
+    settings = from_keywords(TrainSettings, keywords)
+    with isolated():
+        return CellTraining(architecture, batches, settings, Hardware(settings)).run(Observer())
 
 
-class CellTrainer(Trainer):
-    model: FoundNetwork
-    settings: Any  # `TrainSettings` in which nothing is left open
-
+class CellTraining:
     def __init__(
         self,
         architecture: Architecture,
@@ -44,41 +46,47 @@ class CellTrainer(Trainer):
         settings: TrainSettings,
         hardware: Hardware,
     ) -> None:
-        settings = settings.following(architecture.space, architecture.dataset)
+        check_batches(batches)
+        # Nothing in them is left open from here on.
+        self.settings: Any = settings.following(architecture.space, architecture.dataset)
         layout = replace(architecture.network, **settings.network.given())
         self.architecture = replace(architecture, network=layout)
         hardware.seed(settings.seed)
-        model = FoundNetwork(self.architecture, auxiliary=bool(settings.auxiliary))
-        super().__init__(model, batches, settings, hardware)
+        self.model = FoundNetwork(self.architecture, auxiliary=bool(self.settings.auxiliary))
+        hardware.place(self.model)
+        task = task_for(self.model, next(iter(batches)), settings.loss)
+        self._smoothed = task.smoothed(self.settings.smoothing)
+        self.trainer = trainer = Trainer(self.model, batches, self.settings, hardware, task)
 
-    @property
-    def decay(self) -> float:
-        factor = self.settings.lr_decay
-        return factor ** (self.step // len(self.batches)) if factor else super().decay
+        def stepped(step: int) -> float:
+            return self.settings.lr_decay ** (step // len(batches))
 
-    def objective(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        settings = self.settings
-        self.model.drop_path = settings.drop_path * self.step / self.total
-        outputs = self.model(inputs)
+        decay = stepped if self.settings.lr_decay else cosine(0, trainer.total)
+        descent = Descent(trainable(self.model), sgd(self.settings), decay)
+        trainer.begin(Stage(batches, self.objective, [descent]))
+
+    def objective(self, batch: Batch) -> Figures:
+        self.model.drop_path = self.settings.drop_path * self.trainer.step / self.trainer.total
+        outputs = batch.run(self.model)
         heads = (outputs,) if isinstance(outputs, Tensor) else outputs
-        main, *others = (
-            loss_of(settings.loss, head, targets, settings.smoothing) for head in heads
-        )
-        return main + settings.auxiliary * others[0] if others else main, heads[0]
+        main, *others = (self._smoothed.figures(head, batch) for head in heads)
+        added = sum(self.settings.auxiliary * other.loss for other in others)
+        return main._replace(loss=main.loss + added)
 
     def run(self, observer: Observer, validation: Batches | None = None) -> TrainResult:
-        self.observer = observer
+        trainer, epochs, length = self.trainer, self.settings.epochs, len(self.trainer.batches)
+        trainer.observer = observer
         if (state := observer.restore()) is not None:
-            self.load(state)
-        for epoch in range(self.step // len(self.batches) + 1, self.settings.epochs + 1):
-            self.train(epoch * len(self.batches))
-            observer.log(f"epoch {epoch}/{self.settings.epochs}{self.validate(validation)}")
-        self.save()
-        observer.figure(self.step, "cell", lambda: draw_cells(self.architecture))
-        self.hardware.share(self.model.buffers())
+            trainer.load(state)
+            trainer.load_momenta(state)
+        for epoch in range(trainer.step // length + 1, epochs + 1):
+            trainer.train(epoch * length)
+            scores = trainer.evaluate(validation) if validation else {}
+            observer.log(f"epoch {epoch}/{epochs}{reported(observer, trainer.step, scores)}")
+        trainer.save()
+        observer.figure(trainer.step, "cell", lambda: draw_cells(self.architecture))
+        trainer.hardware.share(self.model.buffers())
         self.model.auxiliary, self.model.drop_path = None, 0.0
-        example = torch.zeros(
-            1, *self.architecture.network.input_shape, device=self.hardware.device
-        )
-        model = self.model.eval()
+        shape = self.architecture.network.input_shape
+        model, example = self.model.eval(), torch.zeros(1, *shape, device=trainer.hardware.device)
         return TrainResult(model, count_params(model), count_macs(model, example))

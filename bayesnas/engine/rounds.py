@@ -1,0 +1,102 @@
+"""The fitting and the measuring of a cycle whose network trains by gradient steps."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bayesnas.bayes.priors import Prior
+from bayesnas.engine.policies import PenaltyPolicy
+from bayesnas.engine.trainer import Trainer
+from bayesnas.errors import UserError
+from bayesnas.modules import keeping_modes, running_norms, start_training
+from bayesnas.task import Batch
+
+LEAST_BATCH = 32  # smaller ones are joined: they are slow, and their norm statistics are biased
+
+
+@dataclass
+class PenalisedFit:
+    """Spreads `rounds` evenly from step `start` to `end`. `shrink` takes the penalty's step."""
+
+    trainer: Trainer
+    prior: Prior
+    policy: PenaltyPolicy
+    shrink: Callable[[Prior, Tensor | float], None]
+    start: float
+    end: int
+    rounds: int
+
+    def __call__(self, number: int) -> None:
+        trainer, steps = self.trainer, (self.end - self.start) / self.rounds
+        prior = copy.deepcopy(self.prior).to(trainer.hardware.device)
+
+        def penalise() -> None:
+            decay = trainer.stage.descents[0].share(trainer.step)
+            self.shrink(prior, self.policy.step_length(prior, decay, steps))
+
+        trainer.train(round(self.start + (self.end - self.start) * number / self.rounds), penalise)
+
+
+@dataclass
+class Calibration:
+    """The batches that each round measures on: at least so many `samples` over all ranks."""
+
+    trainer: Trainer
+    samples: int
+
+    def draw(self, number: int) -> list[Batch]:
+        self.trainer.seed(2, number)
+        groups: list[list[Batch]] = []
+        samples = 0
+        for batch in self.trainer.another_pass():
+            small = (
+                groups and sum(part.samples for part in groups[-1]) + batch.samples <= LEAST_BATCH
+            )
+            if small and self._may_join(batch) and batch.joins(groups[-1][0]):
+                groups[-1].append(batch)
+            else:
+                groups.append([batch])
+            samples += batch.samples * self.trainer.hardware.ranks
+            if samples >= self.samples:
+                break
+        return list(map(Batch.joined, groups))
+
+    def _may_join(self, batch: Batch) -> bool:
+        """Batches of large samples are small because more would not fit the memory."""
+        return batch.inputs()[0].is_floating_point() and (
+            sum(x.numel() for x in batch.inputs()) <= 4096 * batch.samples
+        )
+
+    def curvature(self, number: int, batches: list[Batch], measure: Callable[[], Tensor]) -> Tensor:
+        """What `measure` gives on each rank's `batches`, as a mean on the CPU."""
+        trainer, hardware = self.trainer, self.trainer.hardware
+        trainer.seed(3, number, hardware.rank)
+        self.refresh_norms(batches)  # the curvature takes them as fixed maps
+        with trainer.stage.context:
+            curvature = measure()
+        hardware.average([curvature])
+        if not curvature.isfinite().all():
+            raise UserError(
+                f"The curvature is not finite in cycle {number}: "
+                "check the data for NaNs, or lower lr."
+            )
+        return curvature.float().cpu()
+
+    @torch.no_grad()
+    def refresh_norms(self, batches: list[Batch]) -> None:
+        """Set the statistics of the norms that are not frozen from the first half of `batches`."""
+        trainer, model = self.trainer, self.trainer.model
+        batches = [batch for batch in batches[: (len(batches) + 1) // 2] if batch.samples > 1]
+        with keeping_modes(model), trainer.hardware.autocast():
+            start_training(model)
+            momenta = {norm: norm.momentum for norm in running_norms(model)}
+            for count, batch in enumerate(batches if momenta else (), 1):
+                for norm in momenta:
+                    norm.momentum = 1 / count
+                trainer.task.run(model, batch.cloned())
+            for norm, momentum in momenta.items():
+                norm.momentum = momentum
+        trainer.hardware.share(model.buffers())

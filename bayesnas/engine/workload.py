@@ -1,0 +1,138 @@
+"""A user's model and batches, made ready to train, and the model handed back as it came."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch import nn
+
+from bayesnas.engine.descent import Decay, Descent, MakeOptimizer, MakeSchedule
+from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.scoring import evaluate
+from bayesnas.errors import UserError, first_line
+from bayesnas.modules import copy_model, named_tensors, start_training
+from bayesnas.settings import Schema, from_keywords
+from bayesnas.task import Batches, Loss, task_for
+from bayesnas.task.batch import check_batches
+from bayesnas.task.splitting import split_batches
+
+
+@dataclass(frozen=True)
+class Customs:
+    """The keywords of a Python call that are objects, and so cannot be settings of a command.
+
+    With `split`, the batches are shuffled, and some samples are held out unless there are others.
+    """
+
+    loss: Loss = None
+    optimizer: MakeOptimizer | None = None
+    schedule: MakeSchedule | None = None
+    validation: Batches | None = None
+    score: Callable[[nn.Module], float] | None = None
+    split: bool = False
+
+
+def sort_keywords(schema: type[Schema], keywords: Mapping[str, Any]) -> tuple[Schema, Customs]:
+    own = {item.name for item in fields(Customs)} - {"split"}
+    settings = from_keywords(schema, {k: v for k, v in keywords.items() if k not in own}, own)
+    return settings, Customs(**{k: v for k, v in keywords.items() if k in own}, split=True)
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """A call needs gradients whatever its caller's mode, and leaves the random numbers alone."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
+    with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+class Workload:
+    """`model` is a copy on the device, in float32 at least. Making one refuses what does not fit."""
+
+    def __init__(
+        self, model: nn.Module, batches: Batches, hardware: Hardware, customs: Customs
+    ) -> None:
+        check_batches(batches)
+        self.given, self.customs, self._hardware = model, customs, hardware
+        self.model = copy_model(model).to(hardware.device)
+        for tensor in named_tensors(self.model).values():
+            if tensor.dtype in (torch.float16, torch.bfloat16):
+                tensor.data = tensor.data.float()
+        first = next(iter(batches))
+        self.task = task = task_for(self.model, first, customs.loss)
+        self.example = task.load(first, hardware.device)
+        self.batches, self.validation = batches, customs.validation
+        if self.validation is not None:
+            check_batches(self.validation, "validation batches")
+            task_for(self.model, next(iter(self.validation)), customs.loss)
+        if customs.split:
+            holding_out = self.validation is None and customs.score is None
+            self.batches, held_out = split_batches(batches, task, holding_out)
+            self.validation = self.validation or held_out
+        self._channels_last = self._takes_channels_last()
+        self.place(self.model)
+
+    def place(self, model: nn.Module) -> None:
+        self._hardware.place(model, channels_last=self._channels_last)
+
+    def descent(
+        self, named: Mapping[str, nn.Parameter], usual: MakeOptimizer, decay: Decay, steps: int
+    ) -> Descent:
+        schedule = self.customs.schedule and (self.customs.schedule, steps)
+        return Descent(named, self.customs.optimizer or usual, decay, schedule)
+
+    def evaluate(self, model: nn.Module, teacher: nn.Module | None = None) -> dict[str, float]:
+        """Nothing if there are no validation data."""
+        if self.validation is None:
+            return {}
+        return evaluate(model, self.validation, self.task, self._hardware, teacher)
+
+    def score(
+        self,
+        model: nn.Module,
+        handed_back: Callable[[], nn.Module],
+        teacher: nn.Module | None = None,
+    ) -> float | None:
+        """The user's `score` of the model as they would get it; else the accuracy, or minus the
+        loss, on the validation data.
+        """
+        if self.customs.score is None:
+            scores = self.evaluate(model, teacher)
+            return scores.get("accuracy", -scores["loss"]) if scores else None
+        try:
+            with self._hardware.forked_randomness(), torch.no_grad():
+                return float(self.customs.score(handed_back()))
+        except Exception as error:  # the user's own code ran
+            raise UserError(f"score(model) must give a number: {first_line(error)}") from error
+
+    def placed_as_given(self, model: nn.Module) -> nn.Module:
+        """In place and in eval mode: each tensor gets its first device, type and memory format."""
+        given = named_tensors(self.given)
+        usual = next((x for x in given.values() if x.is_floating_point()), torch.empty(0))
+        for name, tensor in named_tensors(model).items():
+            like = given.get(name, usual)
+            layout = torch.contiguous_format
+            if like.dim() == tensor.dim() == 4 and not like.is_contiguous():
+                layout = torch.channels_last
+            dtype = like.dtype if tensor.is_floating_point() else tensor.dtype
+            tensor.data = tensor.data.to(like.device, dtype, copy=True, memory_format=layout)
+        return model.eval()
+
+    @torch.no_grad()
+    def _takes_channels_last(self) -> bool:
+        """It is faster, but `x.view(len(x), -1)` after a convolution fails on it."""
+        if not any(isinstance(module, nn.Conv2d) for module in self.model.modules()):
+            return False
+        model, batch = copy_model(self.model, share_weights=True), self.example.repeated(2)
+        self._hardware.place(model)
+        try:
+            with self._hardware.forked_randomness():
+                for prepare in methodcaller("eval"), start_training:
+                    prepare(model)
+                    self.task.run(model, batch.cloned())
+        except RuntimeError:
+            return False
+        return True

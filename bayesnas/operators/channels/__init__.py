@@ -1,0 +1,1 @@
+"""Rules for the positions that an operator makes stay or go together."""

@@ -1,0 +1,1 @@
+"""Rules that carry curvature backwards through an operator."""

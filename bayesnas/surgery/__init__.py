@@ -1,0 +1,1 @@
+"""Find what can be cut out of a model, cut it, and repair what is left."""

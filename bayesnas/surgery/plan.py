@@ -1,0 +1,153 @@
+"""A cut as plain data, which turns a fresh instance of a model's class into the smaller one."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+from bayesnas.errors import UserError
+from bayesnas.modules import named_tensors
+from bayesnas.surgery.attention import make_narrow, stock_attentions
+from bayesnas.surgery.stand_ins import Constant, Select
+
+STOCK_LAYERS = (nn.Linear, _ConvNd, _NormBase, nn.GroupNorm, nn.PReLU, nn.Embedding, nn.RNNBase)
+"""Their sizes are read off their tensors."""
+
+_ATTRIBUTE = "bayesnas_plan"
+
+
+@dataclass
+class Plan:
+    """All keys are dotted names in the model.
+
+    kept: for each tensor that is cut, the indices that stay along each axis that is cut.
+    sizes: the attributes that change.
+    features: for linear layers that skip some of their inputs, those that they read.
+    constants: for the modules of removed branches, the arguments of the `Constant` in their place.
+    biases: the layers that get a bias, as a buffer, for the mean of what they lost.
+    """
+
+    kept: dict[str, dict[int, list[int]]] = field(default_factory=dict)
+    sizes: dict[str, int | list[int]] = field(default_factory=dict)
+    features: dict[str, list[int]] = field(default_factory=dict)
+    constants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    biases: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def of(model: nn.Module) -> "Plan":
+        """All that compressions have done to `model`."""
+        plan = Plan(**json.loads(getattr(model, _ATTRIBUTE, "{}")))
+        plan.kept = {n: {int(a): x for a, x in axes.items()} for n, axes in plan.kept.items()}
+        return plan
+
+    def mark(self, model: nn.Module) -> None:
+        """Make this what `of` gives. It is text, so that the model needs nothing of ours for it."""
+        vars(model)[_ATTRIBUTE] = json.dumps(asdict(self))
+
+    def part(self, name: str, tensor: Tensor) -> Tensor:
+        """What stays of `tensor`, which has the shape of `name` or broadcasts against it."""
+        channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+        for axis, index in self.kept.get(name, {}).items():
+            if axis < tensor.dim() and tensor.shape[axis] > 1:
+                picked = torch.tensor(index, dtype=torch.long, device=tensor.device)
+                tensor = tensor.index_select(axis, picked)
+        return tensor.contiguous(memory_format=torch.channels_last) if channels_last else tensor
+
+    @torch.no_grad()
+    def apply(self, model: nn.Module) -> nn.Module:
+        """Cut `model` in place, and return it. New biases and constants are zero."""
+        tensors = named_tensors(model)
+        for name, axes in self.kept.items():
+            sizes = tensors[name].shape if name in tensors else ()
+            if any(a >= len(sizes) or max(x, default=0) >= sizes[a] for a, x in axes.items()):
+                raise UserError(f"The plan does not fit {type(model).__name__}'s {name}.")
+        like = next((x for x in tensors.values() if x.is_floating_point()), torch.empty(0))
+        for path in stock_attentions(model):
+            # PyTorch's fused encoder layer also reads the weights beside its attention.
+            beside = any(x.startswith(path.rpartition(".")[0]) for x in self.constants)
+            if beside or any(name.startswith(f"{path}.".lstrip(".")) for name in self.kept):
+                make_narrow(model, path)
+        for name in self.kept:
+            tensors[name].data, tensors[name].grad = self.part(name, tensors[name].data), None
+        for name, value in self.sizes.items():
+            path, _, attribute = name.rpartition(".")
+            held = vars(model.get_submodule(path))
+            held[attribute] = type(held[attribute])(value)
+        for path, arguments in self.constants.items():
+            replaced = model.get_submodule(path)
+            model.set_submodule(path, Constant(**arguments).to(like).train(replaced.training))
+        for path, index in self.features.items():
+            _select(model.get_submodule(path), torch.tensor(index, device=like.device))
+        for path in {name.rpartition(".")[0] for name in self.kept}:
+            _restate(model, path)
+        for path in self.biases:
+            _add_bias(model.get_submodule(path))
+        return model
+
+    def then(self, later: "Plan") -> "Plan":
+        """The one plan that does what this and `later` do in turn."""
+        kept = {name: dict(axes) for name, axes in self.kept.items()}
+        constants = {path: dict(given) for path, given in self.constants.items()}
+        for name, axes in later.kept.items():
+            path, _, leaf = name.rpartition(".")
+            if path in constants:
+                sizes = enumerate(constants[path]["shape"])
+                constants[path]["shape"] = [len(axes.get(a, range(n))) for a, n in sizes]
+            elif leaf != "bias" or path not in self.biases:
+                own = kept.setdefault(name, {})
+                own |= {a: [own[a][i] for i in x] if a in own else x for a, x in axes.items()}
+
+        def left(names: Any) -> Any:
+            gone = tuple(f"{path}." for path in later.constants)
+            return {name: names[name] for name in names if not f"{name}.".startswith(gone)}
+
+        return Plan(
+            left(kept),
+            left(self.sizes | later.sizes),
+            left(self.features | later.features),
+            left(constants) | later.constants,
+            list(left(dict.fromkeys(self.biases + later.biases))),
+        )
+
+
+def _select(layer: nn.Module, index: Tensor) -> None:
+    if isinstance(select := getattr(layer, "select", None), Select):
+        select.index = index
+    else:
+        layer.select = select = Select(index).train(layer.training)
+        layer.register_forward_pre_hook(select.before)
+
+
+def _add_bias(layer: Any) -> None:
+    """A buffer adds no parameter, so a budget of parameters stays exact."""
+    del layer.bias
+    outputs = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+    layer.register_buffer("bias", layer.weight.new_zeros(outputs))
+
+
+def _restate(model: nn.Module, path: str) -> None:
+    layer: Any = model.get_submodule(path.partition(".parametrizations")[0])
+    # Under `weight_norm` and its kin, `weight` is stale until the next call.
+    stored = (getattr(layer, name, None) for name in ("weight_v", "weight_orig", "weight"))
+    weight: Any = next((tensor for tensor in stored if tensor is not None), None)
+    if isinstance(layer, nn.Linear):
+        layer.out_features, layer.in_features = weight.shape
+    elif isinstance(layer, _ConvNd):
+        sides = weight.shape[0], weight.shape[1] * layer.groups
+        layer.out_channels, layer.in_channels = sides[:: -1 if layer.transposed else 1]
+    elif isinstance(layer, _NormBase):
+        layer.num_features = len(weight if layer.affine else layer.running_mean)
+    elif isinstance(layer, nn.GroupNorm):
+        layer.num_channels = len(weight)
+    elif isinstance(layer, nn.PReLU):
+        layer.num_parameters = len(weight)
+    elif isinstance(layer, nn.Embedding):
+        layer.embedding_dim = weight.shape[1]
+    elif isinstance(layer, nn.RNNBase):
+        layer.input_size = layer.weight_ih_l0.shape[1]
+        layer.hidden_size = layer.weight_hh_l0.shape[1]
+        layer.flatten_parameters()
