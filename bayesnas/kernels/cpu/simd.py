@@ -8,6 +8,7 @@ Numba's disk cache watches only a kernel's own file: delete `__pycache__` after 
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import llvmlite.binding
@@ -33,9 +34,21 @@ class VectorType(types.Type):
 _VECTOR = VectorType("float32_vector")
 register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
-serial: Any = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+def _kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    def compiled(function: Callable[..., Any]) -> Any:
+        jitted = numba.njit(nogil=True, error_model="numpy", **options)(function)
+        # Where no cache folder is writable, each process compiles for itself.
+        with suppress(RuntimeError):
+            jitted.enable_caching()
+        return jitted
+
+    return compiled
+
+
+serial: Any = _kernel()
 inlined: Any = numba.njit(inline="always", error_model="numpy")
-parallel: Any = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=True)
+parallel: Any = _kernel(parallel=True)
 
 
 def _instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
