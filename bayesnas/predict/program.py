@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,15 @@ ENUMS: dict[str, Any] = {
 }
 NESTED = ("as_sym_int", "as_sym_bool", "as_sym_float", "as_optional_tensor")
 KEYWORD = 2
+# An export names the device that it was made on. Here, the inputs' device takes its place.
+MODES: dict[str, Callable[..., AbstractContextManager[Any]]] = {
+    "torch.ops.higher_order.wrap_with_autocast": lambda device, _, dtype, enabled, cache: (
+        torch.autocast(device.type, dtype, enabled, cache)
+    ),
+    "torch.ops.higher_order.wrap_with_set_grad_enabled": lambda _, enabled: torch.set_grad_enabled(
+        enabled
+    ),
+}
 
 
 class Unsafe(Exception):
@@ -38,39 +48,74 @@ class Program(nn.Module):
 
     def __init__(self, graph: Json, tensors: dict[str, Tensor], input_name: str) -> None:
         super().__init__()
-        self.steps = [(_function(node["target"]), node) for node in graph["nodes"]]
-        self.names, self.input_name = list(tensors), input_name
+        self.graph, self.names, self.input_name = _Graph(graph), list(tensors), input_name
         for index, tensor in enumerate(tensors.values()):
             self.register_buffer(str(index), tensor)
-        self.output = graph["outputs"][-1]  # changed buffers come before it
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = dict(zip(self.names, self._buffers.values(), strict=True)) | {self.input_name: x}
+        return self.graph.run(values, x.device)[-1]  # changed buffers come before it
+
+
+class _Graph:
+    """Making one checks every call in it, and in the blocks inside it."""
+
+    def __init__(self, graph: Json) -> None:
+        self.inputs = [name for given in graph["inputs"] for name in _names(given)]
+        self.outputs = graph["outputs"]
+        self.steps = [_step(node) for node in graph["nodes"]]
         last_reader = {
             name: index
-            for index, node in enumerate(graph["nodes"])
+            for index, (_, node) in enumerate(self.steps)
             for given in node["inputs"]
             for name in _names(given["arg"])
         }
         self.spent: list[list[str]] = [[] for _ in self.steps]
-        for name in last_reader.keys() - set(_names(self.output)):
+        for name in last_reader.keys() - set(_names(self.outputs)):
             self.spent[last_reader[name]].append(name)
 
-    def forward(self, x: Tensor) -> Tensor:
-        values = dict(zip(self.names, self._buffers.values(), strict=True)) | {self.input_name: x}
+    def run(self, values: dict[str, Any], device: torch.device) -> list[Any]:
         for (function, node), spent in zip(self.steps, self.spent, strict=True):
             args, keywords = [], {}
             for given in node["inputs"]:
-                value = _value(given["arg"], values, x.device)
+                value = _value(given["arg"], values, device)
                 if given["kind"] == KEYWORD:
                     keywords[given["name"]] = value
                 else:
                     args.append(value)
-            results = function(*args, **keywords)
-            results = [results] if len(node["outputs"]) == 1 else results or []
+            if isinstance(function, _Block):
+                results = function(device, *args)
+            else:
+                results = function(*args, **keywords)
+                results = [results] if len(node["outputs"]) == 1 else results or []
             for output, result in zip(node["outputs"], results, strict=False):
                 parts = result if "as_tensors" in output else [result]
                 values.update(zip(_names(output), parts, strict=False))
             for name in spent:
                 del values[name]
-        return _value(self.output, values, x.device)
+        return [_value(output, values, device) for output in self.outputs]
+
+
+class _Block(NamedTuple):
+    """A graph under `torch.autocast` or `torch.set_grad_enabled`, whose settings come first."""
+
+    graph: _Graph
+    mode: Callable[..., AbstractContextManager[Any]]
+    settings: int
+
+    def __call__(self, device: torch.device, *args: Any) -> list[Any]:
+        values = dict(zip(self.graph.inputs, args[self.settings :], strict=True))
+        with self.mode(device, *args[: self.settings]):
+            return self.graph.run(values, device)
+
+
+def _step(node: Json) -> tuple[Callable[..., Any] | _Block, Json]:
+    if (mode := MODES.get(node["target"])) is None:
+        return _function(node["target"]), node
+    inputs = list(node["inputs"])
+    (place,) = (index for index, given in enumerate(inputs) if "as_graph" in given["arg"])
+    graph = _Graph(inputs.pop(place)["arg"]["as_graph"]["graph"])
+    return _Block(graph, mode, place), node | {"inputs": inputs}
 
 
 def _function(target: str) -> Callable[..., Any]:

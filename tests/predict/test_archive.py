@@ -19,7 +19,7 @@ GRAPH, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"
 
 
 class Assorted(nn.Module):
-    """Constants, tied weights, several results, lists of tensors, and sums on the batch size."""
+    """Constants, tied weights, several results, lists, sums on the batch size, and modes."""
 
     def __init__(self):
         super().__init__()
@@ -31,7 +31,12 @@ class Assorted(nn.Module):
         rows = self.second(self.first(x.reshape(x.shape[0] * 8, 8)).relu_()).view(-1, 8, 8)
         left, right = rows.masked_fill(self.mask, -torch.inf).softmax(2).chunk(2, 2)
         joined = torch.cat([left[:, :, self.order], right + torch.arange(4).float()], 2)
-        return self.head(joined.max(1).values)
+        with torch.no_grad():
+            scale = joined.abs().mean()
+        with torch.autocast("cpu", torch.bfloat16):
+            rough = self.first(joined).float()
+        with torch.autocast("cpu", enabled=False):
+            return self.head((joined + rough).view(x.shape[0], 8, 8).max(1).values) / scale
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +78,14 @@ def calling(target):
         program["graph_module"]["graph"]["nodes"][0]["target"] = target
 
     return lambda members: edited(members, GRAPH, edit)
+
+
+def calling_in_a_block(members):
+    def edit(program):
+        block = program["graph_module"]["graph"]["nodes"][-1]["inputs"][4]["arg"]["as_graph"]
+        block["graph"]["nodes"][0]["target"] = "torch.os.mkdir"
+
+    return edited(members, GRAPH, edit)
 
 
 def size_expression(members):
@@ -118,6 +131,7 @@ def test_pytorchs_own_loader_does_run_the_marker(altered):
         lambda _: {"data/weights/model.pt": pickled()},
         lambda _: {"data/aotinductor/model/kernel.so": b""},
         calling("torch.os.mkdir"),
+        calling_in_a_block,
         calling("torch.ops.aten.from_file.default"),
         calling("torch.ops.aten.add.__class__"),
     ],
