@@ -6,24 +6,24 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import Field, asdict, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
+from functools import partial, reduce
 from importlib import import_module
-from pathlib import Path
+from operator import getitem
 from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bayesnas.errors import Stopped, UserError
+from bayesnas.runs.config import CONF, Values, as_config, identity
+from bayesnas.runs.resume import CommandLine, resume_or_start
 from bayesnas.settings import Checked, config_key
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has the folder inside the package, a checkout beside it.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
 def main(name: str, schema: type[Checked]) -> None:
@@ -37,11 +37,14 @@ def main(name: str, schema: type[Checked]) -> None:
         node = OmegaConf.load(CONF / name / f"{preset}.yaml")
         store.store(preset, node, group="preset", package="_global_")
 
+    def run(config: DictConfig, taken: Values) -> None:
+        import_module(f"bayesnas.{name}.command").run(_settings(schema, config, taken))
+
     def task(config: DictConfig) -> None:
         # Hydra adds a line of its own to any error that leaves a task.
         with _brief_errors():
-            settings = _typed(schema, config)
-            import_module(f"bayesnas.{name}.command").run(settings)
+            line = _command_line(name, schema, config)
+            resume_or_start(line, partial(run, config))
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves the reporting to us
     with _brief_errors():
@@ -77,16 +80,26 @@ def _mishap(error: Exception) -> str | None:
     return None
 
 
-def as_config(settings: Checked) -> dict[str, Any]:
-    return {config_key(name): value for name, value in asdict(settings).items()}
-
-
-def _typed(schema: type[Checked], config: DictConfig) -> Checked:
+def _settings(schema: type[Checked], config: DictConfig, taken: Values) -> Checked:
+    """`taken` are a stored run's values."""
     names = {config_key(item.name): item.name for item in fields(schema)}
     values: Any = OmegaConf.to_container(config, resolve=True)
+    for key, value in taken.items():
+        *groups, leaf = key.split(".")
+        reduce(getitem, groups, values)[leaf] = value
     renamed = {names.get(key, key): value for key, value in values.items()}
     settings: Any = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), renamed))
     return settings
+
+
+def _command_line(name: str, schema: type[Checked], config: DictConfig) -> CommandLine:
+    job, today = HydraConfig.get(), as_config(_settings(schema, config, {}))
+    values, defaults = identity(today), identity(as_config(schema()))
+    keys = {override.lstrip("+~").partition("=")[0] for override in job.overrides.task}
+    if job.job.config_name != name:  # a file of the user's own is as good as typed
+        keys |= {key for key, value in values.items() if value != defaults[key]}
+    choices = {"preset": "default"} | dict(job.runtime.choices)
+    return CommandLine(name, today["out"], values, defaults, keys, choices)
 
 
 def _choices(name: str) -> dict[str, list[str]]:

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +14,42 @@ import yaml
 from filelock import FileLock, Timeout
 
 from bayesnas.errors import UserError
-from bayesnas.runs.command import as_config
+from bayesnas.runs.config import StoredRun, as_config, difference, identity
+from bayesnas.runs.resume import ATTEMPT, RUNS, Attempt
 from bayesnas.settings import Checked
 
 RESULT_FORMAT = 1
-# A run may resume with other values for these.
-_INCIDENTAL = {
-    "out",
-    "data_root",
-    "device",
-    "devices",
-    "precision",
-    "calibration",
-    "cuda_graphs",
-    "dataset.download",
-    "dataset.memory",
-}
+
+
+@dataclass(frozen=True)
+class ModelPrint:
+    """What identifies the model that a run starts from.
+
+    Older runs recorded only what was `given`, so `fits` looks at what such a folder holds.
+    """
+
+    given: str = ""  # its weights or its cells
+    built: str = ""  # what the user's function makes
+    fits: Callable[[Path], bool] = lambda _: True
 
 
 class RunFolder:
-    def __init__(self, name: str, settings: Checked, inputs: str = "") -> None:
-        """`inputs` is the content of any file that the run depends on."""
-        self.config: dict[str, Any] = {"command": name, **as_config(settings)}
-        if inputs:
-            self.config["inputs_sha256"] = hashlib.sha256(inputs.encode()).hexdigest()
-        digest = hashlib.sha256(json.dumps(_identity(self.config)).encode()).hexdigest()
-        data = self.config["dataset"]["name"] or "table"
-        default = Path("runs", f"{name}-{data}-{digest[:8]}")
-        self.path = Path(self.config["out"] or default).expanduser()
+    def __init__(
+        self, name: str, settings: Checked, data: str = "", model: ModelPrint | None = None
+    ) -> None:
+        """`data` is a text that changes with the data. Make the folder before any slow work."""
+        self._attempt = ATTEMPT.get() or Attempt()
+        self._data, self._model = data, model or ModelPrint()
+        self.config: dict[str, Any] = {
+            "command": name,
+            **as_config(settings),
+            "typed": self._attempt.record,
+            "data_sha256": _sha256(data),
+            "model_sha256": _sha256(self._model.given + self._model.built),
+        }
+        out = self.config["out"]
+        self.path = Path(out).expanduser() if out else self._earlier() or self._named_for_itself()
+        self._attempt.settled = True
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -56,6 +66,8 @@ class RunFolder:
             self._check_owner()
             if not (self.path / "config.yaml").exists():
                 self.write("config.yaml", yaml.safe_dump(self.config, sort_keys=False).encode())
+            for note in self._attempt.notes:
+                print(note, file=sys.stderr)
             yield
 
     def write(self, name: str, content: bytes) -> None:
@@ -94,32 +106,52 @@ class RunFolder:
             raise UserError(f"{file} has format {version}, not {RESULT_FORMAT}: upgrade BayesNAS.")
         return result
 
+    def _earlier(self) -> Path | None:
+        """The run of this command on these inputs, whatever the defaults were then."""
+        attempt = self._attempt
+        alike = [run for run in attempt.runs if not self._other_settings(run)]
+        for run in alike:
+            if not self._other_inputs(run):
+                attempt.notes.clear()
+                return run.path
+        if alike and not attempt.notes:
+            attempt.notes.append(
+                f"This is not the run in {alike[0].path}, as {self._other_inputs(alike[0])}."
+            )
+        if not attempt.last:
+            raise UserError("No stored run has these settings and inputs.")
+        return None
+
+    def _named_for_itself(self) -> Path:
+        config = self.config
+        digest = _sha256(json.dumps([identity(config), config["model_sha256"], self._data]))
+        return RUNS / f"{config['command']}-{config['dataset']['name'] or 'table'}-{digest[:8]}"
+
     def _check_owner(self) -> None:
-        file = self.path / "config.yaml"
-        if not file.exists():
+        if (run := StoredRun.read(self.path)) is None:
             if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                 raise UserError(f"{self.path} holds other files: set out= to a new folder.")
-            return
-        try:
-            theirs = _identity(yaml.safe_load(file.read_bytes()))
-        except (yaml.YAMLError, AttributeError) as error:
-            raise UserError(f"{file} is damaged: set out= to a new folder.") from error
-        ours = _identity(self.config)
-        # A setting that only one side has came with another release.
-        for key in [key for key in ours if key in theirs or key == "command"]:
-            if ours[key] != theirs.get(key):
-                raise UserError(
-                    f"{self.path} holds a different run ({key} is {theirs.get(key)} there, "
-                    f"{ours[key]} here): set out= to a new folder."
-                )
+        elif cause := self._other_settings(run) or self._other_inputs(run):
+            raise run.refusal(cause)
+
+    def _other_settings(self, run: StoredRun) -> str | None:
+        theirs, ours = (
+            {"command": config.get("command"), **identity(config)}
+            for config in (run.config, self.config)
+        )
+        return difference(theirs, ours)
+
+    def _other_inputs(self, run: StoredRun) -> str | None:
+        data, model = "the data have changed", "the model has changed"
+        if run.typed is not None:
+            causes = {"data_sha256": data, "model_sha256": model}
+            return next((causes[k] for k in causes if run.config.get(k) != self.config[k]), None)
+        # An older run has one digest for both.
+        given = self._model.given
+        if run.config.get("inputs_sha256", _sha256("")) != _sha256(given + self._data):
+            return "the data or the model have changed" if given else data
+        return None if self._model.fits(run.path) else model
 
 
-def _identity(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The settings that make a run what it is, by dotted key."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, dict):
-            flat |= _identity(value, f"{prefix}{key}.")
-        elif f"{prefix}{key}" not in _INCIDENTAL:
-            flat[f"{prefix}{key}"] = value
-    return flat
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from bayesnas.errors import UserError
+from bayesnas.runs.config import BEFORE
 from bayesnas.settings import Data
 
 # These say what the data are. The rest say how one run used them.
@@ -24,8 +25,9 @@ def data_of_run(folder: Path) -> tuple[Data, str | None]:
         return Data(), None
     try:
         config = yaml.safe_load(file.read_bytes())
-        known = {item.name for item in fields(Data)} & config["dataset"].keys()
-        return Data(**{key: config["dataset"][key] for key in known}), config.get("data_root")
+        values = {"revision": BEFORE["dataset.revision"], **config["dataset"]}
+        known = {item.name for item in fields(Data)} & values.keys()
+        return Data(**{key: values[key] for key in known}), config.get("data_root")
     except (OSError, yaml.YAMLError, TypeError, KeyError, AttributeError) as error:
         raise UserError(f"{file} is damaged: give dataset= and dataset.path=.") from error
 

@@ -23,6 +23,7 @@ from bayesnas.search.settings import SearchCommand
 
 def run(settings: SearchCommand) -> None:
     dataset = load_dataset(settings.dataset, settings.data_root)
+    folder = RunFolder("search", settings, dataset.fingerprint)
     classes = len(dataset.classes)
     data = Layout(dataset.full_shape, classes, stem=stem_for(dataset.full_shape))
     hardware = Hardware(settings)
@@ -31,7 +32,6 @@ def run(settings: SearchCommand) -> None:
     model = space(sizes.pop("name"), dataset.shape, classes, stem=stem_for(dataset.shape), **sizes)
     batches, validation, _ = make_loaders(dataset, settings.batch_size, hardware, cutout=0)
     search = Search(model, batches, settings, hardware, data)
-    folder = RunFolder("search", settings, dataset.fingerprint)
 
     def store(found: SearchResult) -> Result:
         assert found.architecture is not None

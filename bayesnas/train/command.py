@@ -16,7 +16,7 @@ from bayesnas.errors import UserError
 from bayesnas.models.architecture import Architecture
 from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.export import export_model
-from bayesnas.runs.folder import RunFolder
+from bayesnas.runs.folder import ModelPrint, RunFolder
 from bayesnas.runs.origin import inherit_data
 from bayesnas.runs.summary import Summary
 from bayesnas.train.pipeline import CellTrainer
@@ -44,13 +44,13 @@ def run(settings: TrainCommand) -> None:
     if architecture.space == "darts" and dataset.name == "imagenet" != architecture.dataset:
         layout = replace(layout, **MOBILE)
     architecture = replace(architecture, network=layout, dataset=dataset.name)
+    folder = RunFolder("train", settings, dataset.fingerprint, ModelPrint(architecture.to_json()))
 
     hardware = Hardware(settings)
     assert settings.batch_size is not None
     loaders = make_loaders(dataset, settings.batch_size, hardware, cutout=settings.cutout)
     loaders = with_photo_training(loaders) if photos else loaders
     trainer = CellTrainer(architecture, loaders.train, settings, hardware)
-    folder = RunFolder("train", settings, architecture.to_json() + dataset.fingerprint)
 
     def work(observer: Observer) -> Result:
         trained = trainer.run(observer, loaders.validation)
