@@ -158,6 +158,9 @@ class Data(Checked):
     flip: bool | None = setting(None, "mirror half the images; else only CIFAR's and ImageNet's")
     memory: float = setting(2.0, "GB of your data to keep in memory; more is streamed", least=0)
     download: bool = setting(True, "fetch a missing data set")
+    revision: int = setting(
+        2, "the rules for reading, splitting and scaling; a run keeps its own", least=1, most=2
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

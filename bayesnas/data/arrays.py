@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bayesnas.data.dataset import SPLIT_NAMES, Augmentation, Source, Split, class_number
+from bayesnas.data.dataset import Augmentation, Source, Split, class_number
+from bayesnas.data.framing import Framing
 from bayesnas.data.labels import read_labels
 from bayesnas.data.npz import Member, read_members
 from bayesnas.data.samples import fit
+from bayesnas.data.split_names import USUAL, name_splits
 from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
 from bayesnas.settings import Data
@@ -24,8 +26,8 @@ def read_arrays(root: Path, settings: Data) -> Source:
     if settings.path is None:
         raise UserError("dataset=arrays needs dataset.path=FILE.npz, with x_train and y_train.")
     members = read_members(Path(settings.path))
-    pairs = _pairs(members, settings.path)
-    first = next(iter(pairs.values()))[0]
+    pairs = _pairs(members, settings)
+    first, labels = next(iter(pairs.values()))
     needed = sum(math.prod(x.shape) * _dtype(x).itemsize for x, _ in pairs.values())
     classes: list[str] = []
     splits = {}
@@ -51,6 +53,8 @@ def read_arrays(root: Path, settings: Data) -> Source:
         Augmentation(shift=1 / 8 if images and values_of(first) == "pixels" else 0),
         values_of(first),
         fingerprint=str([member.entry.CRC for pair in pairs.values() for member in pair]),
+        table=len(first.shape) == 2 and values_of(first) == "raw" and settings.layout is None,
+        numbered=labels.dtype.kind in "iuf" and labels.shape[1:] in ((), (1,)),
     )
 
 
@@ -74,22 +78,23 @@ def read_samples(member: Member, layout: str | None, *, stream: bool) -> Tensor 
     if not stream:
         return _converted(array, member, 0)
 
-    def read(row: int, shape: tuple[int, ...]) -> Tensor:
+    def read(row: int, shape: tuple[int, ...], framing: Framing) -> Tensor:
         sample = _converted(np.array(array[row : row + 1]), member, row).movedim(-1, 1)
-        return fit(sample, (shape[-1], *shape[:-1]))[0].movedim(0, -1)
+        return fit(sample, (shape[-1], *shape[:-1]), framing)[0].movedim(0, -1)
 
     return Stream(read, torch.arange(len(array)), array.shape[1:], _dtype(member))
 
 
-def _pairs(members: dict[str, Member], path: str) -> dict[str, tuple[Member, Member]]:
-    pairs = {}
-    for split, spellings in SPLIT_NAMES.items():
-        for names in ((f"x_{spelling}", f"y_{spelling}") for spelling in spellings):
-            x, y = map(members.get, names)
-            if x and y:
-                pairs[split] = x, y
-            elif x or y:
-                raise UserError(f"{path} needs both {names[0]} and {names[1]}, and has only one.")
+def _pairs(members: dict[str, Member], settings: Data) -> dict[str, tuple[Member, Member]]:
+    path, pairs = str(settings.path), {}
+    names = dict.fromkeys(name[2:] for name in members if name.startswith(("x_", "y_")))
+    # A name such as `x_train_mean` says a split, but has no partner.
+    whole = [n for n in names if n in USUAL or (f"x_{n}" in members and f"y_{n}" in members)]
+    for split, name in name_splits(whole, path, settings.revision).items():
+        x, y = members.get(f"x_{name}"), members.get(f"y_{name}")
+        if not (x and y):
+            raise UserError(f"{path} needs both x_{name} and y_{name}, and has only one.")
+        pairs[split] = x, y
     if not pairs:
         raise UserError(f"{path} has no x_train and y_train, only [{', '.join(members)}].")
     return pairs

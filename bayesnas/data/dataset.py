@@ -6,14 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from bayesnas.data.framing import Framing
 from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
-
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "validation": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
 
 
 @dataclass(frozen=True)
@@ -59,13 +54,15 @@ class Source(NamedTuple):
     fingerprint: str = ""
     default_size: int | None = None  # larger images shrink to it, unless a size is asked for
     f1_classes: tuple[int, ...] = ()
+    table: bool = False  # whether a sample is a row of columns, each in its own unit
+    numbered: bool = False  # whether the labels were numbers
 
 
 @dataclass(frozen=True)
 class Dataset:
     """`values` are `pixels` from 0 to 1, `raw` numbers, or windows of standardised `ecg` records.
 
-    `mean` and `std` are on that scale, for each channel.
+    `mean` and `std` are on that scale: one for each channel, or `[1, columns]` for a table.
     """
 
     name: str
@@ -81,6 +78,11 @@ class Dataset:
     values: str = "pixels"
     fingerprint: str = ""  # changes with the user's files; empty for fixed data
     f1_classes: tuple[int, ...] = ()  # those whose mean F1 is the data set's own score
+    framing: Framing = Framing()
+
+    def per_value(self, moment: Tensor) -> Tensor:
+        """A mean or a deviation, with the axes of a sample."""
+        return moment if moment.ndim > 1 else moment.view(-1, *[1] * (len(self.shape) - 1))
 
 
 def class_number(name: str, numbers: Mapping[str, int], where: str) -> int:

@@ -21,8 +21,13 @@ WINDOW = 3000  # samples, which is 10 seconds
 def read_ecg(root: Path, settings: Data) -> Source:
     folder = Path(settings.path or root / "training2017")
     names, labels = _labels(folder)
-    split = read_records([folder / f"{name}.mat" for name in names], labels)
+    files = [folder / f"{name}.mat" for name in names]
+    split = read_records(files, labels)
     fingerprint = zlib.crc32(repr([names, labels.tolist(), split.inputs.shape]).encode())
+    if settings.revision > 1:
+        # Of the files, as standardised values may round otherwise on another machine.
+        for file in files:
+            fingerprint = zlib.crc32(file.read_bytes(), fingerprint)
     return Source(
         list(CLASSES.values()),
         split,

@@ -7,20 +7,28 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from bayesnas.data.dataset import SPLIT_NAMES, Augmentation, Source, Split, class_number
+from bayesnas.data.dataset import Augmentation, Source, Split, class_number
 from bayesnas.data.images import stream_images
+from bayesnas.data.split_names import name_splits
 from bayesnas.errors import UserError
 from bayesnas.settings import Data
 
 DEFAULT_SIZE = 224
-SUFFIXES = (
+FIRST_SUFFIXES = (  # those of revision 1
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm"),
     # These are photos too, so they are refused by name, not skipped as stray files.
     *(".heic", ".heif", ".avif", ".jxl"),
 )
+SUFFIXES = (
+    *FIRST_SUFFIXES,
+    *(".jpe", ".jif", ".jfi", ".mpo", ".apng", ".dib", ".pnm"),
+    *(".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx"),
+)
+FIRST_TAIL_BYTES = 1 << 14
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 
 Classes = dict[str, list[str]]  # the files of each
@@ -29,8 +37,10 @@ Classes = dict[str, list[str]]  # the files of each
 def read_folder(root: Path, settings: Data) -> Source:
     if settings.path is None:
         raise UserError("dataset=folder needs dataset.path=DIR, with a folder for each class.")
+    suffixes = SUFFIXES if settings.revision > 1 else FIRST_SUFFIXES
     try:
-        found = {name: _classes(folder) for name, folder in _splits(Path(settings.path)).items()}
+        folders = _splits(Path(settings.path), settings.revision)
+        found = {split: _classes(folder, suffixes) for split, folder in folders.items()}
     except OSError as error:
         raise UserError(
             f"Cannot read the folder {error.filename}: {error.strerror}. Check dataset.path."
@@ -43,7 +53,7 @@ def read_folder(root: Path, settings: Data) -> Source:
             where = f"The {split} split of {settings.path}"
             labels[split] += [class_number(name, numbers, where)] * len(own)
     files = [file for members in found.values() for own in members.values() for file in own]
-    stream, checksum = stream_images(files)
+    stream, checksum = stream_images(files), _checksum(files, settings.revision)
     rows = stream.rows.split([len(own) for own in labels.values()])
     splits = {
         split: Split(replace(stream, rows=own), torch.tensor(labels[split]))
@@ -65,39 +75,61 @@ def read_imagenet(root: Path, settings: Data) -> Source:
     return source._replace(augmentation=replace(source.augmentation, flip=True))
 
 
-def image_files(folder: str | Path) -> Iterator[str]:
+def image_files(folder: str | Path, suffixes: tuple[str, ...] = SUFFIXES) -> Iterator[str]:
     """At any depth, in an order that is the same on every system."""
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from image_files(entry.path)
-        elif entry.name.lower().endswith(SUFFIXES):
+            yield from image_files(entry.path, suffixes)
+        elif entry.name.lower().endswith(suffixes):
             yield entry.path
 
 
-def _splits(folder: Path) -> dict[str, Path]:
+def _splits(folder: Path, revision: int) -> dict[str, Path]:
     """A folder named `train` with no folders inside is a class, as among vehicles."""
-    splits = {}
-    for split, spellings in SPLIT_NAMES.items():
-        named = [entry for entry in _folders(folder) if entry.name.lower() in spellings]
-        named = [entry for entry in named if _folders(entry.path)]
-        if len(named) > 1:
+    inside = {entry.name: _folder_names(entry.path) for entry in _folders(folder)}
+    named = name_splits([name for name in inside if inside[name]], str(folder), revision)
+    splits = {split: folder / name for split, name in named.items()}
+    if not splits or revision == 1:
+        return splits or {"train": folder}
+    # Unpacking an archive often gives `train/train/CLASS`.
+    splits = {
+        split: path / path.name if inside[path.name] == {path.name.casefold()} else path
+        for split, path in splits.items()
+    }
+    classes = _folder_names(next(iter(splits.values())))
+    for name in inside:
+        if name not in named.values() and inside[name] & classes:
             raise UserError(
-                f"{folder} has both {named[0].name} and {named[1].name}: keep one {split} split."
+                f"{folder / name} has class folders, but its name is not that of a split: "
+                "call it train, val or test, or move it away."
             )
-        if named:
-            splits[split] = Path(named[0].path)
-    return splits or {"train": folder}
+    return splits
 
 
-def _classes(folder: Path) -> Classes:
+def _classes(folder: Path, suffixes: tuple[str, ...]) -> Classes:
     classes: Classes = {}
     for entry in _folders(folder):
-        if not (files := list(image_files(entry.path))):
+        if not (files := list(image_files(entry.path, suffixes))):
             raise UserError(f"The class folder {entry.path} holds no images: fill or remove it.")
         classes.setdefault(_name(entry), []).extend(files)
     if not classes:
         raise UserError(f"{folder} has no class folders: put each class's images in its own.")
     return classes
+
+
+def _checksum(files: list[str], revision: int) -> int:
+    """Revision 1 read only each file's length and its end."""
+    sums = []
+    for file in files:
+        with open(file, "rb") as raw:
+            length = raw.seek(0, os.SEEK_END)
+            raw.seek(0 if revision > 1 else max(0, length - FIRST_TAIL_BYTES))
+            sums.append(zlib.crc32(raw.read(), length % 2**32))
+    return zlib.crc32(np.array(sums).tobytes())
+
+
+def _folder_names(folder: str | Path) -> set[str]:
+    return {_name(entry).casefold() for entry in _folders(folder)}
 
 
 def _folders(folder: str | Path) -> list[os.DirEntry[str]]:

@@ -4,7 +4,6 @@ import math
 import os
 import statistics
 import warnings
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,14 +13,15 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from bayesnas.data.framing import Framing
 from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
 
 MAX_PIXELS = 250_000_000
 # Pillow would also open PostScript, by running an interpreter on it.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "DIB")
 ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-TAIL_BYTES = 1 << 14
+TAIL_BYTES = max(map(len, ENDINGS.values()))
 NEARLY_SQUARE = 1.5
 
 # Pillow refuses twice this many, and only warns in between.
@@ -34,37 +34,36 @@ class Header(NamedTuple):
     width: int
     grey: bool
     deep: bool
-    checksum: int  # of the file's length and its last bytes
 
 
-def stream_images(files: Sequence[str]) -> tuple[Stream, int]:
-    """The images at their typical shape, and a checksum. Most are not decoded yet."""
+def stream_images(files: Sequence[str]) -> Stream:
+    """The images at their typical shape. Most are not decoded yet."""
     headers = [_header(file) for file in files]
     dtype = torch.float32 if any(header.deep for header in headers) else torch.uint8
     channels = 1 if all(header.grey for header in headers) else 3
-    stream = Stream(
-        lambda row, shape: decode(files[row], shape, dtype),
+    return Stream(
+        lambda row, shape, framing: decode(files[row], shape, dtype, framing),
         torch.arange(len(files)),
         (*_typical_sides(headers), channels),
         dtype,
         converts_colours=True,
         files=files,
     )
-    return stream, zlib.crc32(np.array([header.checksum for header in headers]).tobytes())
 
 
-def decode(file: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def decode(file: str, shape: tuple[int, ...], dtype: torch.dtype, framing: Framing) -> Tensor:
     """Upright, on white, and cropped around the centre to `shape`, which is channels last."""
     height, width, channels = shape
     with _opened(file) as image:
-        image.draft(None, (2 * max(height, width),) * 2)  # a JPEG decodes faster when reduced
+        # A JPEG decodes faster when reduced.
+        image.draft(None, (round(2 * max(height, width) / framing.crop_pct),) * 2)
         ImageOps.exif_transpose(image, in_place=True)
         deep, unit = _is_deep(image), 1 if image.mode == "F" else 65535
         if deep:
             image = Image.fromarray(np.asarray(image, np.float32) / unit)
         else:
             image = _on_white(image, "L" if channels == 1 else "RGB")
-        pixels = np.array(ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR))
+        pixels = np.array(_framed(image, (width, height), framing))
     sample = torch.from_numpy(pixels).view(height, width, -1).expand(shape)
     if deep and not sample.isfinite().all():
         raise UserError(f"{file} has pixels that are NaN or infinite: mend or remove it.")
@@ -77,6 +76,15 @@ def upright(file: str, mode: str) -> Image.Image:
         if _is_deep(image):
             raise UserError(f"{file} has more than 8 bits a channel: use dataset=folder.")
         return _on_white(ImageOps.exif_transpose(image), mode)
+
+
+def _framed(image: Image.Image, size: tuple[int, int], framing: Framing) -> Image.Image:
+    method = Image.Resampling[framing.interpolation.upper()]
+    if framing == Framing():
+        return ImageOps.fit(image, size, method)
+    width, height = framing.kept(image.size, size)
+    left, top = (image.width - width) / 2, (image.height - height) / 2
+    return image.resize(size, method, (left, top, image.width - left, image.height - top))
 
 
 def _on_white(image: Image.Image, mode: str) -> Image.Image:
@@ -115,7 +123,7 @@ def _header(file: str) -> Header:
         if not tail.endswith(ENDINGS.get(str(image.format), b"")):
             image.load()  # it may be cut short, which is better known before training
         grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
-        return Header(height, width, grey, _is_deep(image), zlib.crc32(tail, length % 2**32))
+        return Header(height, width, grey, _is_deep(image))
 
 
 def _is_deep(image: Image.Image) -> bool:

@@ -8,6 +8,7 @@ from bayesnas.data.npz import Member
 from bayesnas.errors import UserError
 
 MAX_CLASSES = 100_000
+FEW_CLASSES = 20  # this many values are classes, whatever they measure
 
 
 def read_labels(member: Member, count: int) -> tuple[list[str], np.ndarray]:
@@ -32,6 +33,21 @@ def read_labels(member: Member, count: int) -> tuple[list[str], np.ndarray]:
     if values.dtype.kind == "S":
         values = np.char.decode(values, "utf-8", "replace")
     return [unicodedata.normalize("NFC", str(value)) for value in values], indices
+
+
+def check_not_quantities(names: list[str], counts: list[int], where: str) -> None:
+    """Refuse numbered classes that look like measurements, such as ages or prices.
+
+    Classes are numbered without gaps, or each has several samples. Measurements thin out.
+    """
+    values, single = [int(name) for name in names], counts.count(1)
+    gaps = max(values) - min(values) >= len(values)
+    if len(values) > FEW_CLASSES and single and (gaps or single > len(values) / 2):
+        raise UserError(
+            f"The labels of {where} look like quantities: {len(values):,} values from "
+            f"{min(values)} to {max(values)}, of which {single:,} occur once. For regression, use "
+            "the Python API with loss='mse'. If they are classes, save them as strings."
+        )
 
 
 def _from_one_hot(labels: np.ndarray, member: Member) -> np.ndarray:

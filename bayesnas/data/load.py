@@ -6,9 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from bayesnas.data.dataset import Augmentation, Dataset, Source, Split
-from bayesnas.data.samples import channel_moments, sized, within
+from bayesnas.data.framing import Framing
+from bayesnas.data.labels import check_not_quantities
+from bayesnas.data.samples import moments, sized, within
 from bayesnas.data.sources import SOURCES
 from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
@@ -25,9 +28,13 @@ def load_dataset(
     shape: Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    framing: Framing | None = None,
 ) -> Dataset:
-    """`shape`, `mean` and `std` come from the data, unless a pretrained network sets them."""
-    source = read_source(settings, root)
+    """The keywords come from the data, unless a pretrained network sets them."""
+    source, framing = read_source(settings, root), framing or Framing()
+    if source.train and source.numbered and settings.revision > 1:
+        counts = source.train.targets.bincount().tolist()
+        check_not_quantities(source.classes, counts, str(settings.path))
     train, validation, test = split_source(source, settings)
     if train is None or len(train.targets.unique()) < 2:
         raise UserError(
@@ -39,14 +46,16 @@ def load_dataset(
     largest = source.default_size and max(source.default_size, size or 0)
     full_shape = tuple(shape or within(train.shape, largest))
 
-    train, validation, test = (part and sized(part, wanted) for part in (train, validation, test))
+    train, validation, test = (
+        part and sized(part, wanted, framing) for part in (train, validation, test)
+    )
     needed = sum(part.inputs.nbytes for part in (train, validation, test) if part)
     if needed <= settings.memory * 1e9:
-        train, validation, test = (part and _in_memory(part) for part in (train, validation, test))
+        train, validation, test = (part and in_memory(part) for part in (train, validation, test))
     assert train is not None
-    own_mean, own_std = channel_moments(train.inputs)
+    own_mean, own_std = moments(train.inputs, by_column=source.table and settings.revision > 1)
     means, stds = (
-        (own if given is None else torch.tensor(given).float()).expand(wanted[0]).contiguous()
+        as_moment(own if given is None else torch.tensor(given).float(), wanted)
         for given, own in ((mean, own_mean), (std, own_std))
     )
     augmentation = source.augmentation
@@ -66,7 +75,13 @@ def load_dataset(
         source.values,
         source.fingerprint,
         source.f1_classes,
+        framing,
     )
+
+
+def as_moment(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A mean or a deviation as a `Dataset` with samples of `shape` holds it."""
+    return values if values.ndim > 1 else values.expand(shape[0]).contiguous()
 
 
 def read_source(settings: Data, root: str | None) -> Source:
@@ -93,15 +108,19 @@ def split_source(source: Source, settings: Data) -> tuple[Split | None, Split | 
     if train is None:
         return None, validation, test
     if test is None:
-        train, test = _hold_out(train, TEST_SHARE if settings.test is None else settings.test)
-    train, held = _hold_out(train, 0 if validation else settings.validation)
+        share = TEST_SHARE if settings.test is None else settings.test
+        train, test = _hold_out(train, share, settings.revision)
+    train, held = _hold_out(train, 0 if validation else settings.validation, settings.revision)
     if settings.limit:
         train = train.subset(torch.arange(min(settings.limit, len(train.targets))))
     return train, validation or held, test
 
 
-def _hold_out(split: Split, share: float) -> tuple[Split, Split | None]:
-    """Shuffle, and set aside whole records: that share of each class, but never all of it."""
+def _hold_out(split: Split, share: float, revision: int) -> tuple[Split, Split | None]:
+    """Shuffle, and set aside whole records: that share of each class, but never all of it.
+
+    A small class gives one, if that leaves it two.
+    """
     units = torch.arange(len(split.targets)) if split.records is None else split.records
     names, units = units.unique(return_inverse=True)
     classes = torch.empty_like(names).scatter_(0, units, split.targets)
@@ -109,11 +128,12 @@ def _hold_out(split: Split, share: float) -> tuple[Split, Split | None]:
     held = torch.zeros(len(names), dtype=torch.bool)
     by_class = order[classes[order].argsort(stable=True)]
     for members in by_class.split(classes.bincount().tolist()):
-        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
+        least = int(share > 0 and len(members) > 2 and revision > 1)
+        held[members[: min(max(round(share * len(members)), least), len(members) - 1)]] = True
     shuffled = order.argsort()[units].argsort(stable=True)
     is_held = held[units[shuffled]]
     return split.subset(shuffled[~is_held]), split.subset(shuffled[is_held]) if held.any() else None
 
 
-def _in_memory(split: Split) -> Split:
+def in_memory(split: Split) -> Split:
     return replace(split, inputs=split.inputs.load()) if isinstance(split.inputs, Stream) else split

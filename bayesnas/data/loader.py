@@ -25,9 +25,8 @@ class Standardise(nn.Module):
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__()
-        shape = (-1, *[1] * (len(dataset.shape) - 1))
-        self.register_buffer("mean", dataset.mean.view(shape).clone())
-        self.register_buffer("std", dataset.std.view(shape).clone())
+        self.register_buffer("mean", dataset.per_value(dataset.mean).clone())
+        self.register_buffer("std", dataset.per_value(dataset.std).clone())
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
@@ -44,12 +43,10 @@ class Loader:
         self.targets = split.targets.to(device)
         # One for each value: broadcasting over a few channels, side by side, is not vectorised.
         self._mean, self._std = (
-            moment.to(device).repeat(*dataset.shape[1:], 1).movedim(-1, 0)
-            for moment in (
-                dataset.mean.expand(dataset.shape[0]),
-                dataset.std.expand(dataset.shape[0]),
-            )
+            moment.expand(dataset.shape).movedim(0, -1).contiguous().to(device).movedim(-1, 0)
+            for moment in map(dataset.per_value, (dataset.mean, dataset.std))
         )
+        self._framing = replace(dataset.framing, crop_pct=1.0)  # the samples are cropped already
         self.batch_size = min(batch_size, len(self.targets))
 
     def __len__(self) -> int:
@@ -80,7 +77,8 @@ class Loader:
         return max(1, _VALUES_AT_ONCE // (size * values))
 
     def _prepared(self, samples: Tensor) -> Tensor:
-        return self.standardise(fit(as_floats(samples.movedim(-1, 1)), self.dataset.shape))
+        values = as_floats(samples.movedim(-1, 1))
+        return self.standardise(fit(values, self.dataset.shape, self._framing))
 
 
 class TrainingLoader(Loader):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bayesnas.data.dataset import Split
+from bayesnas.data.framing import Framing
 from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
 
@@ -20,15 +21,21 @@ def as_floats(samples: Tensor) -> Tensor:
     return samples.float().div_(255) if samples.dtype == torch.uint8 else samples
 
 
-def fit(samples: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Crop channels-first images around the centre to the proportions of `shape`, and resize."""
-    if samples.shape[2:] != shape[1:]:
-        scale = min(have / want for have, want in zip(samples.shape[2:], shape[1:], strict=True))
-        for axis, side in enumerate(shape[1:], 2):
-            kept = max(1, round(side * scale))
-            samples = samples.narrow(axis, (samples.shape[axis] - kept) // 2, kept)
-        samples = functional.interpolate(samples, shape[1:], mode="bilinear", antialias=True)
+def fit(samples: Tensor, shape: tuple[int, ...], framing: Framing) -> Tensor:
+    """Crop channels-first images around the centre, and resize them to `shape`."""
+    if samples.shape[2:] != shape[1:] or framing.crop_pct < 1:
+        samples = _cropped(samples, shape, framing)
+        samples = functional.interpolate(
+            samples, shape[1:], mode=framing.interpolation, antialias=True
+        )
     return samples if samples.shape[1] == shape[0] else torch.cat([samples] * shape[0], dim=1)
+
+
+def _cropped(samples: Tensor, shape: tuple[int, ...], framing: Framing) -> Tensor:
+    for axis, side in enumerate(framing.kept(samples.shape[2:], shape[1:]), 2):
+        kept = max(1, round(side))
+        samples = samples.narrow(axis, (samples.shape[axis] - kept) // 2, kept)
+    return samples
 
 
 def within(shape: tuple[int, ...], size: int | None) -> tuple[int, ...]:
@@ -39,10 +46,10 @@ def within(shape: tuple[int, ...], size: int | None) -> tuple[int, ...]:
     return (channels, *(max(1, round(side * size / max(sides))) for side in sides))
 
 
-def sized(split: Split, shape: tuple[int, ...]) -> Split:
-    """Images in memory are only shrunk here: a loader enlarges them, a batch at a time."""
+def sized(split: Split, shape: tuple[int, ...], framing: Framing) -> Split:
+    """Images in memory are only cropped and shrunk here: a loader enlarges each batch."""
     inputs, own = split.inputs, split.shape
-    if own == shape:
+    if own == shape and framing == Framing():
         return split
     to_grey = isinstance(inputs, Stream) and inputs.converts_colours and shape[0] == 1
     if len(own) != 3 or len(shape) != 3 or not (own[0] in (1, shape[0]) or to_grey):
@@ -51,23 +58,26 @@ def sized(split: Split, shape: tuple[int, ...]) -> Split:
             f"but the data's are {list(own)}."
         )
     if isinstance(inputs, Stream):
-        return replace(split, inputs=replace(inputs, sample_shape=(*shape[1:], shape[0])))
+        sample_shape = (*shape[1:], shape[0])
+        return replace(split, inputs=replace(inputs, sample_shape=sample_shape, framing=framing))
     if math.prod(shape[1:]) >= math.prod(own[1:]):
-        return split
-    shrunk = [fit(chunk.movedim(3, 1), (own[0], *shape[1:])) for chunk in _chunks(inputs)]
+        if framing.crop_pct < 1:
+            inputs = _cropped(inputs.movedim(3, 1), shape, framing).movedim(1, 3).contiguous()
+        return replace(split, inputs=inputs)
+    shrunk = [fit(chunk.movedim(3, 1), (own[0], *shape[1:]), framing) for chunk in _chunks(inputs)]
     return replace(split, inputs=torch.cat(shrunk).movedim(1, 3).contiguous())
 
 
-def channel_moments(inputs: Tensor | Stream) -> tuple[Tensor, Tensor]:
-    """The mean and the standard deviation, which is 1 for a constant channel."""
+def moments(inputs: Tensor | Stream, *, by_column: bool = False) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation of each channel or column. A constant one gets 1."""
     samples = inputs[:MOMENT_SAMPLES].load() if isinstance(inputs, Stream) else inputs
-    channels = samples.shape[-1]
     sums = torch.zeros(2, samples[0].numel(), dtype=torch.float64)
     for chunk in _chunks(samples):
         values = chunk.flatten(1).double()
         sums[0] += values.sum(0)
         sums[1] += values.square_().sum(0)
-    mean, square = sums.view(2, -1, channels).mean(1) / len(samples)
+    pooled = sums[:, None] if by_column else sums.view(2, -1, samples.shape[-1]).mean(1)
+    mean, square = pooled / len(samples)
     variance, unit = square - mean.square(), as_floats(samples.new_ones(()))
     return (mean * unit).float(), (variance.sqrt() * unit).where(
         variance > 1e-12 * square, 1

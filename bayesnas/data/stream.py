@@ -9,22 +9,25 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from bayesnas.data.framing import Framing
+
 BATCHES_AHEAD = 2
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Stands for a tensor of samples. `read` gives one, from its row and the shape it must have.
+    """Stands for a tensor of samples. `read` gives one, from its row, its shape and its framing.
 
     Reading draws no random numbers, so threads cannot change what a run computes.
     """
 
-    read: Callable[[int, tuple[int, ...]], Tensor]
+    read: Callable[[int, tuple[int, ...], Framing], Tensor]
     rows: Tensor
     sample_shape: tuple[int, ...]  # channels last
     dtype: torch.dtype
     converts_colours: bool = False  # whether `read` can make grey of colour
     files: Sequence[str] = ()  # by row, where each sample is an image file
+    framing: Framing = Framing()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +51,7 @@ class Stream:
         try:
             for batch in indices:
                 rows = self.rows[batch].tolist()
-                waiting.append([pool.submit(self.read, row, self.sample_shape) for row in rows])
+                waiting.append([pool.submit(self._sample, row) for row in rows])
                 if len(waiting) > BATCHES_AHEAD:
                     yield oldest()
             while waiting:
@@ -62,3 +65,6 @@ class Stream:
         for indices, samples in zip(chunks, self.batches(chunks), strict=True):
             whole[indices] = samples
         return whole
+
+    def _sample(self, row: int) -> Tensor:
+        return self.read(row, self.sample_shape, self.framing)

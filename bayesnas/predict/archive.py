@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bayesnas.data.framing import Framing
 from bayesnas.errors import UserError
 from bayesnas.predict.program import ENUMS, Json, Program, Unsafe
 from bayesnas.runs.export import ABOUT, ABOUT_FORMAT, PREPARATION
@@ -41,6 +42,7 @@ class Exported:
     classes: list[str]
     shape: tuple[int, ...]
     values: str
+    framing: Framing
     data_fingerprint: str
     parameters: dict[str, str]
 
@@ -107,6 +109,7 @@ def _read(members: _Members) -> Exported:
         [str(name) for name in about["classes"]],
         tuple(int(side) for side in about["input_shape"]),
         about["values"],
+        Framing(**about.get("framing", {})),
         about["data_fingerprint"],
         parameters,
     )

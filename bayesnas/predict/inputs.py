@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 
 from bayesnas.data.arrays import read_samples, values_of
-from bayesnas.data.dataset import SPLIT_NAMES, Augmentation, Dataset, Split, class_number
+from bayesnas.data.dataset import Augmentation, Dataset, Split, class_number
 from bayesnas.data.ecg import read_records
 from bayesnas.data.folder import image_files
 from bayesnas.data.images import stream_images
 from bayesnas.data.load import read_source, split_source
 from bayesnas.data.npz import read_members
 from bayesnas.data.samples import sized
+from bayesnas.data.split_names import SPLITS
 from bayesnas.errors import UserError
 from bayesnas.predict.archive import Exported
 from bayesnas.predict.settings import PredictCommand
@@ -41,7 +42,7 @@ def labelled(exported: Exported, settings: PredictCommand, folder: Path) -> Data
         splits = split_source(source, data)
     else:
         splits = source.train, source.validation, source.test or source.validation or source.train
-    split = dict(zip(SPLIT_NAMES, splits, strict=True))[settings.split]
+    split = dict(zip(SPLITS, splits, strict=True))[settings.split]
     if split is None:
         raise UserError(f"The data have no {settings.split} split: set split= to another.")
     where = data.path or str(data.name)
@@ -66,10 +67,7 @@ def unlabelled(
             split = read_records([Path(name) for name in names], blank)
             yield names, _prepared(exported, split, "ecg", names[0])
         else:
-            yield (
-                names,
-                _prepared(exported, Split(stream_images(names)[0], blank), "pixels", names[0]),
-            )
+            yield names, _prepared(exported, Split(stream_images(names), blank), "pixels", names[0])
 
 
 def _files(path: Path, values: str) -> list[str]:
@@ -106,7 +104,8 @@ def _prepared(exported: Exported, split: Split, values: str, where: str) -> Data
             "give the same kind of data."
         )
     mean, std, shape = torch.zeros(1), torch.ones(1), exported.shape
-    split = sized(split, shape)
-    return Dataset(
+    split = sized(split, shape, exported.framing)
+    dataset = Dataset(
         where, exported.classes, split, None, None, mean, std, Augmentation(), shape, shape
     )
+    return replace(dataset, framing=exported.framing)

@@ -3,11 +3,13 @@
 import copy
 import io
 import json
+from dataclasses import asdict
 
 import torch
 from torch import nn
 
 from bayesnas.data.dataset import Dataset
+from bayesnas.data.framing import Framing
 from bayesnas.data.loader import Standardise
 from bayesnas.graph.capture import capture
 
@@ -36,10 +38,23 @@ def export_model(model: nn.Module, dataset: Dataset) -> bytes:
         "classes": dataset.classes,
         "input_shape": dataset.shape,
         "values": dataset.values,
-        "preparation": PREPARATION[dataset.values],
+        "preparation": _preparation(dataset),
+        "framing": asdict(dataset.framing),
         "built_in": {"mean": dataset.mean.tolist(), "std": dataset.std.tolist()},
         "data_fingerprint": dataset.fingerprint,
     }
     file = io.BytesIO()
     torch.export.save(program, file, extra_files={ABOUT: json.dumps(about)})
     return file.getvalue()
+
+
+def _preparation(dataset: Dataset) -> str:
+    if (framing := dataset.framing) == Framing():
+        return PREPARATION[dataset.values]
+    part = "the image" if framing.squash else "the largest part with the proportions of input_shape"
+    scale = "scale values to 0..1" if dataset.values == "pixels" else "keep the arrays' scale"
+    return (
+        f"Turn images upright, put them on white, keep the central {framing.crop_pct:g} of each "
+        f"side of {part}, resize that to input_shape by {framing.interpolation} interpolation "
+        f"with antialiasing, and {scale}."
+    )

@@ -53,3 +53,19 @@ def ecg_records(folder, count=40):
     lines = [f"A{index:02},{'NAO~'[index % 4]}\r\n" for index in range(count)]
     (folder / "REFERENCE.csv").write_text("".join(lines))
     return folder
+
+
+def table(file, rows=200):
+    """Six columns on very different scales. The first two decide the class."""
+    plain = np.random.default_rng(0).normal(size=(rows, 6))
+    x = plain * [0.01, 1, 1, 20, 1e4, 1] + [0, 0, 0, 50, 5e4, 0]
+    np.savez(file, x_train=x, y_train=(plain[:, 0] + plain[:, 1] > 0).astype(np.int64))
+    return file
+
+
+def uneven_photos(folder):
+    """A class of 4, and a file whose kind was once skipped. Stored runs were made on these."""
+    photos(folder, 24, (4, 4), suffix="bmp")
+    photos(folder, 4, (4, 4), {"green": (40, 200, 40)}, suffix="bmp")
+    save(noisy(COLOURS["red"], (4, 4), 99), folder / "red/late.jpe", format="JPEG")
+    return folder

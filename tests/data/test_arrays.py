@@ -4,10 +4,10 @@ import torch
 from torch.testing import assert_close
 
 from bayesnas.data.load import load_dataset
-from bayesnas.data.loader import Loader
+from bayesnas.data.loader import Loader, Standardise
 from bayesnas.data.stream import Stream
 from bayesnas.settings import Data
-from tests.data.files import arrays
+from tests.data.files import arrays, table
 
 
 def load(file, **settings):
@@ -22,7 +22,7 @@ def load(file, **settings):
         ((3, 6, 8), lambda x: x.transpose(0, 2, 3, 1), "float16", None),
         ((1, 8, 8), lambda x: np.asfortranarray(x[:, 0]), "int64", None),
         ((1, 6, 8), lambda x: x[:, 0], ">f8", "NHW"),
-        ((1, 30), lambda x: x[:, 0], "int16", None),
+        ((1, 30), lambda x: x[:, 0], "int16", "NL"),
         ((2, 30), lambda x: x.transpose(0, 2, 1), "float32", None),
         ((12, 30), lambda x: x, "float32", "NCL"),
     ],
@@ -60,6 +60,31 @@ def test_streamed_images_shrink_as_those_in_memory_do(tmp_path):
     file = arrays(tmp_path / "a.npz", (20, 16, 12, 3))
     held, streamed = (load(file, size=8, memory=memory).test.inputs for memory in (1, 0))
     assert held.shape == (2, 8, 6, 3) and torch.equal(streamed.load(), held)
+
+
+def test_each_column_of_a_table_is_standardised_by_itself(tmp_path):
+    dataset = load(table(tmp_path / "a.npz"), test=0)
+    ((inputs, _),) = Loader(dataset, dataset.train, 200)
+    assert_close(inputs.mean(0), torch.zeros(1, 6))
+    assert_close(inputs.std(0, correction=0), torch.ones(1, 6))
+    assert_close(Standardise(dataset)(dataset.train.inputs.movedim(-1, 1)), inputs)
+
+
+def test_dev_and_eval_arrays_are_splits(tmp_path):
+    x, y = np.zeros((3, 8, 8), np.uint8), np.array([0, 1, 0])
+    dataset = load(arrays(tmp_path / "a.npz", x_dev=x, y_dev=y, x_eval=x[:2], y_eval=y[:2]))
+    assert (len(dataset.validation.targets), len(dataset.test.targets)) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [np.arange(90) % 30 * 7, np.arange(90).clip(max=59) % 50, np.arange(90).astype(str)],
+    ids=["sparse numbers", "a long tail", "strings"],
+)
+def test_many_classes_are_not_taken_for_quantities(labels, tmp_path):
+    labels = np.concatenate([labels, labels[:30]])
+    dataset = load(arrays(tmp_path / "a.npz", (120, 8, 8), y_train=labels))
+    assert len(dataset.classes) == len(set(labels))
 
 
 def test_compressed_arrays_load_whole(tmp_path):

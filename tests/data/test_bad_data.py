@@ -50,6 +50,7 @@ FOLDERS = {
         photos(DATA / "test", colours={"pink": COLOURS["red"]}),
     ],
     "both val and valid": lambda: [photos(DATA / name, 1) for name in ("train", "val", "valid")],
+    "extra has class folders, but": lambda: [photos(DATA / name, 1) for name in ("train", "extra")],
     "red/3.png is damaged": lambda: (photos(DATA) / "red/3.png").write_text("<html>"),
     "red/4.png (image file is truncated": lambda: cut(photos(DATA) / "red/4.png", 200),
     "red/5.jpg (image file is truncated": lambda: cut(photos(DATA, suffix="jpg") / "red/5.jpg", -9),
@@ -71,6 +72,9 @@ ARRAYS = {
     "unpickling them could run code": lambda: arrays(NPZ, y_train=np.array([*"ab"] * 10, object)),
     "one label for each of 20": lambda: arrays(NPZ, y_train=np.arange(19)),
     "label 0.5 at index 1": lambda: arrays(NPZ, y_train=np.arange(20) / 2),
+    "look like quantities": lambda: arrays(
+        NPZ, (500, 8, 8), y_train=np.random.default_rng(0).normal(45, 12, 500).round()
+    ),
     "is not one-hot": lambda: arrays(NPZ, y_train=np.ones((20, 3))),
     "class '9', which": lambda: arrays(NPZ, x_test=np.zeros((1, 8, 8), np.uint8), y_test=[9]),
     "one shape and type": lambda: arrays(NPZ, x_test=np.zeros((1, 8, 8)), y_test=[0]),

@@ -26,7 +26,7 @@ def sizes(dataset):
 
 
 def decoded(*files):
-    return as_floats(stream_images([str(file) for file in files])[0].load())
+    return as_floats(stream_images([str(file) for file in files]).load())
 
 
 def palette(**info):
@@ -49,6 +49,7 @@ def palette(**info):
         (Image.new("I;16", (6, 6), 13107), "png", (0.2, 0.2, 0.2)),
         (Image.new("I;16B", (6, 6), 13107), "tif", (0.2, 0.2, 0.2)),
         (Image.new("F", (6, 6), 0.2), "tif", (0.2, 0.2, 0.2)),
+        (Image.new("RGB", (6, 6), (255, 0, 51)), "jp2", (1, 0, 0.2)),
     ],
 )
 def test_every_kind_of_pixel_keeps_its_colour(image, suffix, colour, tmp_path):
@@ -133,7 +134,7 @@ def test_a_stream_reads_only_a_little_ahead():
             yield batch
 
     asked = []
-    stream = Stream(lambda row, _: torch.tensor([row]), torch.arange(100), (1,), torch.int64)
+    stream = Stream(lambda row, *_: torch.tensor([row]), torch.arange(100), (1,), torch.int64)
     assert next(stream.batches(indices())).tolist() == [[0], [1]]
     assert len(asked) == 1 + BATCHES_AHEAD
 
@@ -154,6 +155,49 @@ def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path):
     assert load(here).fingerprint == load(there).fingerprint
     save(noisy(COLOURS["red"], (12, 12), seed=99), there / "red" / "0.bmp")
     assert load(here).fingerprint != load(there).fingerprint
+
+
+def test_the_fingerprint_covers_the_whole_of_each_file(tmp_path):
+    file = photos(tmp_path, 2, (128, 128), suffix="bmp") / "red/0.bmp"
+    before, content = load(tmp_path).fingerprint, bytearray(file.read_bytes())
+    content[1000] ^= 1
+    file.write_bytes(content)
+    assert load(tmp_path).fingerprint != before
+
+
+@pytest.mark.parametrize(
+    ("counts", "wanted"),
+    [
+        ({"training_set": 5, "test_set": 2}, [10, None, 4]),
+        ({"training_set/training_set": 5, "test_set/test_set": 2}, [10, None, 4]),
+        ({"train": 5, "eval": 2}, [10, None, 4]),
+        ({"train": 5, "dev": 1, "eval": 2}, [10, 2, 4]),
+        ({"TrainData": 5, "evaluation": 1, "testset": 2}, [10, 2, 4]),
+        ({"pets_train": 5, "pets-val2017": 1, "pets test": 2}, [10, 2, 4]),
+    ],
+)
+def test_splits_are_found_by_their_usual_names(counts, wanted, tmp_path):
+    for name, count in counts.items():
+        photos(tmp_path / name, count, (4, 4))
+    dataset = load(tmp_path, validation=0)
+    assert dataset.classes == ["blue", "red"] and sizes(dataset) == wanted
+
+
+def test_classes_with_folders_inside_may_be_named_like_splits(tmp_path):
+    for name in "freight_train", "test_tube", "dev", "beaker":
+        photos(tmp_path / name, 1, (4, 4))
+    assert load(tmp_path).classes == ["beaker", "dev", "freight_train", "test_tube"]
+
+
+def test_a_class_of_four_is_in_every_split(tmp_path):
+    dataset = load(photos(tmp_path, 4))
+    splits = dataset.train, dataset.validation, dataset.test
+    assert [split.targets.bincount().tolist() for split in splits] == [[2, 2], [1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("suffix", ["jpe", "jp2"])
+def test_rarer_suffixes_are_read(suffix, tmp_path):
+    assert sizes(load(photos(tmp_path, 2, suffix=suffix))) == [4, None, None]
 
 
 def test_imagenet_takes_its_validation_folder_for_the_test(data_root):

@@ -62,7 +62,9 @@ def test_ecg_records_are_scored_and_classified_whole(tmp_path, capsys):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(3000, 4))
     (tmp_path / "model.pt2").write_bytes(export_model(model, dataset))
-    (tmp_path / "config.yaml").write_text(f"dataset: {{name: ecg}}\ndata_root: {tmp_path}")
+    (tmp_path / "config.yaml").write_text(
+        f"dataset: {{name: ecg, revision: 2}}\ndata_root: {tmp_path}"
+    )
     test = Loader(dataset, dataset.test, 8)
     assert json.loads(printed(capsys, f"run={tmp_path}")) == pytest.approx(score(model, test))
     _, *rows = csv.reader(printed(capsys, f"run={tmp_path}", f"files={records}").splitlines())
@@ -75,7 +77,7 @@ def test_changed_data_neither_resume_nor_pass_for_the_test_split(home, monkeypat
     added = Path(shutil.copy("mes données/red/0.png", "mes données/red/again.png"))
     try:
         again = *SEARCH, "batch_size=12", "out=search"
-        assert "different run" in refusal(capsys, "search", *again)
+        assert "data have changed" in refusal(capsys, "search", *again)
         assert "data have changed" in refusal(capsys, "predict", "run=train")
     finally:
         added.unlink()
