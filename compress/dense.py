@@ -7,7 +7,6 @@ import argparse
 import json
 from pathlib import Path
 
-import safetensors.torch
 import timm
 import torch
 from torch.nn import functional
@@ -18,6 +17,7 @@ from bayesnas.data.scores import held_out_scores
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.trainer import Trainer
 from bayesnas.models.resnet import resnet18, resnet33
+from bayesnas.models.weights import weights_file
 from bayesnas.settings import Data, Training
 
 
@@ -58,8 +58,7 @@ def main():
         trainer.train(epoch * len(loaders.train))
         print(f"epoch {epoch}{trainer.validate(loaders.validation)}", flush=True)
     given.file.parent.mkdir(parents=True, exist_ok=True)
-    weights = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
-    safetensors.torch.save_file(weights, given.file)
+    given.file.write_bytes(weights_file(model.state_dict()))
     print(json.dumps(held_out_scores(model, loaders._replace(test=None))))
 
 

@@ -15,7 +15,9 @@ AT_HAND = re.compile(
 )
 SMALLER = {
     "search": "space.cells=3 space.channels=4 space.nodes=1 dataset.limit=64 epochs=1 cycles=1",
-    "train": "network.cells=3 network.channels=4 dataset.limit=64 epochs=1 calibration=0",
+    # Long enough to beat chance, or `compress` refuses the network.
+    "train": "network.cells=3 network.channels=4 dataset.limit=320 batch_size=16 epochs=2 "
+    "drop_path=0 calibration=0",
     "compress": "dataset.limit=128 epochs=1 curvature_samples=32 calibration=32",
     "predict": "",
     "identify": "preset=quick",

@@ -1,17 +1,13 @@
 """A compression from a named model to a run folder."""
 
-import hashlib
 from dataclasses import replace
 from functools import partial
-
-import safetensors.torch
-from torch import nn
 
 from bayesnas.compress import onnx
 from bayesnas.compress.limits import timed_batch
 from bayesnas.compress.pipeline import Compression, CompressResult, Sized
 from bayesnas.compress.settings import CompressCommand
-from bayesnas.compress.sources import check_classes, load_sources
+from bayesnas.compress.sources import Sources, check_classes
 from bayesnas.compress.summary import summarise
 from bayesnas.data.loader import Loaders, make_loaders
 from bayesnas.data.scores import held_out_scores
@@ -19,6 +15,7 @@ from bayesnas.engine.hardware import Hardware
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.graph.latency import milliseconds
+from bayesnas.models.weights import weights_file
 from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.export import export_model
 from bayesnas.runs.folder import RunFolder
@@ -28,13 +25,13 @@ from bayesnas.uncertainty.calibration import calibrate
 def run(settings: CompressCommand) -> None:
     if settings.onnx:
         onnx.check_installed()
-    model, dataset, trained = load_sources(settings)
-    given = hashlib.sha256(_weights_file(model)).hexdigest() if trained else ""
-    folder = RunFolder("compress", settings, given + dataset.fingerprint)
-    epochs = settings.epochs if settings.dense.epochs is None else settings.dense.epochs
-    staged = replace(settings, dense=replace(settings.dense, epochs=0 if trained else epochs))
+    sources = Sources(settings)
+    folder = RunFolder("compress", settings, sources.dataset.fingerprint, sources.model_print)
 
     hardware = Hardware(settings)
+    start = sources.starting_point(hardware.device)
+    model, dataset = start.model, start.dataset
+    staged = replace(settings, dense=replace(settings.dense, epochs=start.dense_epochs))
     loaders = make_loaders(dataset, settings.batch_size, hardware, cutout=settings.cutout)
     compression = Compression(model, loaders.train, staged, hardware)
     check_classes(compression.dense.model, compression.example, len(dataset.classes))
@@ -54,10 +51,10 @@ def run(settings: CompressCommand) -> None:
                 notes["onnx_error"] = str(error)
             else:
                 folder.write("model.onnx", converted)
-        if not trained:
+        if not start.as_given:
             # Under the model's own names, with the tensors that its capture never reads.
             model.load_state_dict(found.dense.model.state_dict(), strict=False)
-            folder.write("dense.safetensors", _weights_file(model))
+            folder.write("dense.safetensors", weights_file(model.state_dict()))
         sizes = []
         for fraction, network in found.sizes.items():
             folder.write(name := f"model-{fraction}.pt2", export_model(network, dataset))
@@ -69,6 +66,7 @@ def run(settings: CompressCommand) -> None:
             "dense": _figures(found.dense, loaders, dense_time),
             "left_whole": found.left_whole,
             "sizes": sizes,
+            "start": start.facts,
             **notes,
         }
 
@@ -88,8 +86,3 @@ def _figures(network: Sized, loaders: Loaders, latency: float) -> Result:
         **held_out_scores(network.model, loaders),
         "widths": network.widths,
     }
-
-
-def _weights_file(model: nn.Module) -> bytes:
-    tensors = {name: value.contiguous().clone() for name, value in model.state_dict().items()}
-    return safetensors.torch.save(tensors)

@@ -35,6 +35,7 @@ def summarise(folder: RunFolder, settings: CompressCommand, result: Result) -> S
         tables["on the way, without fine-tuning"] = _sizes(result["sizes"])
     tables["before and after"] = _comparison(result, settings.latency_batch)
     facts = {"network": f"{result['params']:,} parameters, {result['macs']:,} MACs"}
+    facts |= result.get("start", {})
     if result["zeros"]:
         facts["zeros"] = f"{result['zeros']:,} of those parameters; they save no bytes and no time"
     if "onnx_error" in result:

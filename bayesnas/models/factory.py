@@ -3,14 +3,16 @@
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from bayesnas.errors import UserError
 from bayesnas.models import resnet
+from bayesnas.models.known_classes import Names, imagenet_names
 from bayesnas.models.lenet import lenet5, lenet300
 
 Shape = tuple[int, ...]
@@ -30,6 +32,8 @@ class Blueprint:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     trained_classes: int | None = None  # with this many, no part of it is untrained
+    framing: dict[str, Any] = field(default_factory=dict)  # the fields of a `Framing`
+    class_names: Callable[[], Names] = list  # those of the pretrained head
 
 
 def blueprint(
@@ -72,7 +76,17 @@ def _timm(name: str, arguments: dict[str, Any], pretrained: bool, side: int | No
             return timm.create_model(name, pretrained, num_classes=classes, **sized | arguments)
 
     shape = (3, side, side) if side else tuple(usual.input_size)
-    return Blueprint(build, shape, usual.mean, usual.std, usual.num_classes if pretrained else None)
+    classes = usual.num_classes if pretrained else None
+    framing = {
+        "crop_pct": min(usual.crop_pct or 1.0, 1.0),
+        "interpolation": "bilinear" if usual.interpolation == "bilinear" else "bicubic",
+        "squash": usual.crop_mode == "squash",
+    }
+
+    def class_names() -> Names:
+        return [[label] for label in usual.label_names or []] or imagenet_names(usual.num_classes)
+
+    return Blueprint(build, shape, usual.mean, usual.std, classes, framing, class_names)
 
 
 def _torchvision(
@@ -103,7 +117,12 @@ def _torchvision(
 
     side = side or usual.crop_size[0]
     trained_classes = IMAGENET_CLASSES if pretrained else None
-    return Blueprint(build, (3, side, side), usual.mean, usual.std, trained_classes)
+    framing = {
+        "crop_pct": min(usual.crop_size[0] / usual.resize_size[0], 1.0),
+        "interpolation": "bilinear" if usual.interpolation.value == "bilinear" else "bicubic",
+    }
+    names = partial(imagenet_names, IMAGENET_CLASSES)
+    return Blueprint(build, (3, side, side), usual.mean, usual.std, trained_classes, framing, names)
 
 
 def _own(path: str, arguments: dict[str, Any]) -> Blueprint:

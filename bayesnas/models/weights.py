@@ -1,4 +1,4 @@
-"""Reading a user's weights without running code from them."""
+"""Files of weights, read without running code from them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,6 +34,11 @@ def read_weights(path: str) -> dict[str, Tensor]:
     if all(str(name).startswith("module.") for name in content):
         nn.modules.utils.consume_prefix_in_state_dict_if_present(content, "module.")
     return content
+
+
+def weights_file(weights: Mapping[str, Tensor]) -> bytes:
+    """As safetensors, which takes neither tied nor channels-last tensors as they are."""
+    return safetensors.torch.save({name: x.contiguous().clone() for name, x in weights.items()})
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.links import Layout, Link
 from tests.commands.cli import command, events, python
-from tests.compress.own import network
+from tests.compress.trained import trained_network
 
 TINY = ["dataset=digits", "epochs=2", "cycles=3", "curvature_samples=128", "device=cpu"]
 
@@ -85,7 +85,9 @@ def test_the_paper_preset_starts_from_given_weights_and_reports_zeros(finished, 
 
 def test_an_own_model_by_import_path_leaves_its_weights_file_alone(tmp_path):
     file = tmp_path / "weights.pt"
-    torch.save({"state_dict": torch.nn.DataParallel(network()).state_dict(), "epoch": 3}, file)
+    torch.save(
+        {"state_dict": torch.nn.DataParallel(trained_network()).state_dict(), "epoch": 3}, file
+    )
     before = file.read_bytes()
     options = "model=tests.compress.own:network", f"model.weights={file}", "budget.params=1500"
     assert 1455 <= result_of(tmp_path / "run", *options, *TINY)["params"] <= 1500
@@ -98,7 +100,7 @@ def test_a_network_that_train_made(tmp_path):
     arch.write_text(
         Architecture({"normal": links, "reduction": links}, Layout((1, 8, 8), 10, 3, 8)).to_json()
     )
-    small = "dataset.limit=256", "epochs=1", "calibration=0"
+    small = "dataset.limit=512", "batch_size=16", "epochs=1", "calibration=0"
     assert command("train", f"arch={arch}", "dataset=digits", *small, f"out={run}") == 0
     result = result_of(tmp_path / "small", "model=run", f"model.name={run}", *small, "cycles=1")
     earlier = json.loads((run / "result.json").read_text())

@@ -1,0 +1,104 @@
+"""Finding the scaling of the inputs that given weights were trained with."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bayesnas.compress.probe import SAMPLES, Probe
+from bayesnas.data.dataset import Dataset
+from bayesnas.data.load import as_moment, in_memory
+from bayesnas.data.samples import as_floats, moments
+
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+# Inputs that are too large can leave every guess right. This makes their huge logits costly.
+SMOOTHING = 0.02
+
+
+class Scaling(NamedTuple):
+    """Values become `(values - mean) / std`. The name is for the summary."""
+
+    name: str
+    mean: Tensor
+    std: Tensor
+
+
+def fitting_scaling(model: nn.Module, probe: Probe, usual: Scaling) -> Scaling:
+    """The common scaling that does best on training samples; `usual`, unless that is clearly worse.
+
+    Accuracy decides, and the loss decides among those that are within its standard error.
+    """
+    samples, options = in_memory(probe.first()), [usual]
+    for option in _common(probe.dataset):
+        if not any(_same(option, other) for other in options):
+            options.append(option)
+    logits = [probe.scaled(mean, std).logits(model, samples) for _, mean, std in options]
+    targets, count = samples.targets, len(samples.targets)
+    if logits[0].shape[1] != len(probe.dataset.classes):
+        return usual
+    accuracy = torch.stack([(x.argmax(1) == targets).double().mean() for x in logits])
+    losses = torch.stack(
+        [
+            functional.cross_entropy(x, targets, reduction="none", label_smoothing=SMOOTHING)
+            for x in logits
+        ]
+    ).nan_to_num(torch.inf)
+    top = accuracy.max()
+    close = accuracy >= top - (top * (1 - top) / count).sqrt()
+    best = int(losses.mean(1).where(close, torch.inf).argmin())
+    gain = losses[0] - losses[best]
+    return usual if close[0] and gain.mean() <= 2 * gain.std() / count**0.5 else options[best]
+
+
+def pretrained_scaling(probe: Probe, usual: Scaling) -> Scaling:
+    """Pretrained weights expect pixels from 0 to 1, but arrays of floats may hold any range."""
+    if probe.dataset.values == "pixels":
+        return usual
+    least, most = _extremes(probe.dataset)
+    if least.min() < 0 or most.max() > 255:
+        return _standardised(probe.dataset)
+    if most.max() <= 1:
+        return usual
+    return Scaling(f"divided by 255, then {usual.name}", 255 * usual.mean, 255 * usual.std)
+
+
+def _common(dataset: Dataset) -> Iterator[Scaling]:
+    def scaling(name: str, mean: object, std: object) -> Scaling:
+        pair = (as_moment(torch.as_tensor(x).float(), dataset.shape) for x in (mean, std))
+        return Scaling(name, *pair)
+
+    pixels, inputs = dataset.values == "pixels", dataset.train.inputs
+    yield _standardised(dataset)
+    yield scaling("from 0 to 1" if pixels else "as they are", 0, 1)
+    if pixels:
+        yield scaling("from 0 to 255", 0, 1 / 255)
+    least, most = _extremes(dataset)
+    if len(dataset.shape) == 2 and dataset.shape[0] == 1:  # it may be a table
+        span = (most - least).where(most > least, 1)
+        yield scaling("each column standardised", *moments(inputs, by_column=True))
+        yield scaling("each column from 0 to 1", least.view(1, -1), span.view(1, -1))
+    if least.min() < 0 or most.max() > 255:
+        return
+    white = 1 if pixels or most.max() <= 1 else 255
+    yield scaling("from 0 to 1", 0, white)
+    yield scaling("from -1 to 1", white / 2, white / 2)
+    if dataset.shape[0] == len(IMAGENET[0]):
+        yield scaling("standardised as for ImageNet", *white * torch.tensor(IMAGENET))
+
+
+def _standardised(dataset: Dataset) -> Scaling:
+    mean, std = (as_moment(moment, dataset.shape) for moment in moments(dataset.train.inputs))
+    return Scaling("standardised by the data's mean and deviation", mean, std)
+
+
+def _extremes(dataset: Dataset) -> tuple[Tensor, Tensor]:
+    """Of each value of a sample, over the training samples or, of a stream, the first few."""
+    inputs = dataset.train.inputs
+    samples = inputs if isinstance(inputs, Tensor) else inputs[:SAMPLES].load()
+    return as_floats(samples.amin(0)), as_floats(samples.amax(0))
+
+
+def _same(first: Scaling, second: Scaling) -> bool:
+    return first.mean.equal(second.mean) and first.std.equal(second.std)
