@@ -24,6 +24,7 @@ from bayesnas.search.settings import SearchCommand
 
 def run(settings: SearchCommand) -> None:
     dataset = load_dataset(settings.dataset, settings.data_root)
+    folder = RunFolder("search", settings, dataset.fingerprint)
     classes = len(dataset.classes)
     data = Layout(dataset.full_shape, classes, stem=stem_for(dataset.full_shape))
     hardware = Hardware(settings)
@@ -34,7 +35,6 @@ def run(settings: SearchCommand) -> None:
     search = Search(
         model, batches, settings, hardware, Customs(settings.loss, validation=validation), data
     )
-    folder = RunFolder("search", settings, dataset.fingerprint)
 
     def store(found: SearchResult) -> Result:
         assert found.architecture is not None

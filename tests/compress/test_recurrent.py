@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from bayesnas.compress import Budget, compress
-from bayesnas.graph.capture import capture
+from bayesnas.runs.capture import capture
 from bayesnas.graph.cost import count_macs, count_params
 
 PLAIN_PYTORCH = """
@@ -58,7 +58,7 @@ def test_an_lstm_classifier_compresses_and_runs_with_pytorch_alone(trained, tmp_
     before, after = ((x.argmax(1) == labels).float().mean() for x in (dense, small))
     assert before > 0.93 and after > before - 0.03
 
-    program = capture(result.model, images, any_batch=True)
+    program = capture(result.model, images)
     assert torch.ops.aten.lstm.input in {node.target for node in program.graph.nodes}
     torch.export.save(program, tmp_path / "model.pt2")
     torch.save((images, small), tmp_path / "check.pt")

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from bayesnas.graph.capture import capture
+from bayesnas.runs.capture import capture
 from bayesnas.graph.pools import guard_padded_pools
 
 

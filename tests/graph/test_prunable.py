@@ -13,7 +13,7 @@ from torchvision.ops import StochasticDepth
 
 from bayesnas.errors import UserError
 from bayesnas.graph import flow
-from bayesnas.graph.capture import capture
+from bayesnas.runs.capture import capture
 from bayesnas.graph.compare import mismatch
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.graph.prunable import Prunable
@@ -177,7 +177,7 @@ def test_the_file_is_smaller_and_loads_with_pytorch_alone(inputs, tmp_path):
     network = Prunable(model, inputs)
     network.cut(random_mask(network, 0.3), carry=inputs)
     for name, module in ("dense.pt2", model), ("model.pt2", network.model):
-        torch.export.save(capture(module, inputs, any_batch=True), tmp_path / name)
+        torch.export.save(capture(module, inputs), tmp_path / name)
     assert (tmp_path / "model.pt2").stat().st_size < (tmp_path / "dense.pt2").stat().st_size / 4
     torch.save((inputs, network.model.eval()(inputs).detach()), tmp_path / "case.pt")
     subprocess.run([sys.executable, "-I", "-c", LOAD], cwd=tmp_path, check=True)

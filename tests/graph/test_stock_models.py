@@ -8,7 +8,7 @@ import os
 import pytest
 import torch
 
-from bayesnas.graph.capture import capture
+from bayesnas.runs.capture import capture
 from bayesnas.graph.cost import count_macs
 from bayesnas.graph.prunable import Prunable
 from tests.graph.checks import cut_and_check, enliven, mask_within
@@ -47,5 +47,5 @@ def test_cut_to_a_budget_then_train_and_export(name):
 
     network.model.train()(inputs).sum().backward()
     assert all(parameter.grad is not None for parameter in network.model.parameters())
-    exported = capture(network.model, inputs, any_batch=True).module()
+    exported = capture(network.model, inputs).module()
     torch.testing.assert_close(exported(inputs[:1]), network.model.eval()(inputs[:1]))

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from bayesnas.errors import UserError
-from bayesnas.graph.capture import capture
+from bayesnas.runs.capture import capture
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.search import Budget, Choice, Network, search
 from tools.benchmarks import made_up_tasks

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from bayesnas.compress import Budget, compress
-from bayesnas.graph.capture import capture
+from bayesnas.runs.capture import capture
 from bayesnas.graph.cost import count_macs
 from bayesnas.models.factory import blueprint
 from tools.benchmarks.table import report
@@ -53,7 +53,7 @@ def _compress(name, device, file):
     settings = {"epochs": 1, "cycles": 2, "curvature_samples": 8, "lr": 0.005, "device": device}
     small = compress(model, batches, budget=Budget(macs=SHARE), **settings).model.cpu()
     inputs = batches[0][0][:3]
-    torch.export.save(capture(small, inputs, any_batch=True), file)
+    torch.export.save(capture(small, inputs), file)
     with torch.no_grad():
         torch.save((inputs, small(inputs)), f"{file}.pt")
     share = count_macs(small, inputs) / count_macs(model, inputs)

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import torch
 
-from bayesnas.engine.memory import reusing_memory
+from bayesnas.runs.memory import reusing_memory
 from bayesnas.kernels.long_conv import long_convolutions
 from bayesnas.models.resnet import resnet33
 from tools.benchmarks.timing import median_seconds, relative_error

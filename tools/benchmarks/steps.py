@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from bayesnas.curvature import gate_curvature
 from bayesnas.data.stems import stem_for
-from bayesnas.engine.memory import reusing_memory
+from bayesnas.runs.memory import reusing_memory
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork, space
 from bayesnas.models.genotype import from_genotype
