@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bayesnas.compress.distil import Distillation
 from bayesnas.compress.drawing import draw_widths
-from bayesnas.compress.format1 import is_format_1, migrated
+from bayesnas.compress.format1 import OtherUnits, is_format_1, migrated, with_teacher
 from bayesnas.compress.gated import GatedModel
 from bayesnas.compress.limits import limits_of
 from bayesnas.compress.parts import UnitParts, WeightParts
@@ -19,7 +19,7 @@ from bayesnas.compress.whiten import Whitened
 from bayesnas.engine.cycle import Cycle
 from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.observer import CycleReport, Observer, State
+from bayesnas.engine.observer import CycleReport, Observer, State, within
 from bayesnas.engine.policies import FixedPenalty, MeetBudget, PenaltyPolicy
 from bayesnas.engine.progress import showing_progress
 from bayesnas.engine.rounds import Calibration, PenalisedFit
@@ -129,7 +129,7 @@ class Compression:
         trainer, settings = self.trainer, self.settings
         trainer.observer = observer
         if (state := observer.restore()) is not None:
-            self._load(migrated(state, self) if is_format_1(state) else state)
+            self._load_format_1(state) if is_format_1(state) else self._load(state)
         elif self.start:
             self._begin_dense()
 
@@ -194,6 +194,23 @@ class Compression:
         in_dense_stage = self.start and self.trainer.step <= self.start and not self.cycle.done
         self._begin_dense() if in_dense_stage else self._begin_pruning()
         self.trainer.load_momenta(state)
+
+    def _load_format_1(self, state: State) -> None:
+        batches, of_units = self._calibration.draw(0), self.settings.lambda_ is None
+        try:
+            self._load(migrated(state, self.network, batches, of_units))
+        except OtherUnits:
+            self.trainer.observer.log("This model's units have changed, so pruning starts again.")
+            taught = with_teacher(state, self.network) if state["step"] > self.start else {}
+            if taught := within(taught, "teacher"):
+                self.teacher.load_state_dict(taught)
+                self.network.model.load_state_dict(taught)
+                self.trainer.step = self.start
+            elif self.start:
+                self._begin_dense()
+        # What the class does not tolerate has come back, so the last cycle may have to run again.
+        if not self.cycle.policy.met():
+            self.cycle.done = min(self.cycle.done, self.cycle.rounds - 1)
 
     def _cut(self, keep: Tensor, repair: Repair) -> None:
         plan = self.network.cut(keep, repair)

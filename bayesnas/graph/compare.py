@@ -15,7 +15,7 @@ def mismatch(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest difference, relative to the largest value that was expected."""
     if [a.shape for a in actual] != [e.shape for e in expected]:
         return float("inf")
-    got, wanted = (torch.cat([t.flatten().double() for t in ts]) for ts in (actual, expected))
+    got, wanted = (torch.cat([t.flatten().float() for t in ts]) for ts in (actual, expected))
     return difference(got, wanted)
 
 

@@ -155,10 +155,9 @@ class Task:
         return batch if counts.all() else batch.take(counts.nonzero()[:, 0].tolist())
 
     def _labels(self, batch: Batch) -> Tensor | None:
-        classifies = self.labelled and isinstance(self.likelihood, Categorical)
-        return (
-            batch.targets.long() if classifies and not batch.targets.is_floating_point() else None
-        )
+        labels, classifies = batch.targets, self.labelled and isinstance(self.likelihood, Categorical)
+        whole = classifies and isinstance(labels, Tensor) and not labels.is_floating_point()
+        return labels.long() if whole else None
 
     def _aligned(self, values: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         assert self.likelihood is not None

@@ -8,7 +8,7 @@ from torch import nn
 from bayesnas.compress import Budget, compress
 from bayesnas.engine import latency as timing
 from bayesnas.graph.cost import count_macs, count_params
-from tests.graph.checks import Wired
+from tests.surgery.checks import Wired
 
 QUICK = {"epochs": 1, "cycles": 3, "curvature_samples": 128, "device": "cpu"}
 

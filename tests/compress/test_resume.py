@@ -7,7 +7,7 @@ from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.runs import checkpoint
 from bayesnas.settings import Budget
-from tests.graph.checks import Wired
+from tests.surgery.checks import Wired
 
 VARIANTS = {
     "units": {"budget": Budget(macs=0.2), "sizes": [0.5], "noise": 0.1},

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from bayesnas.graph.cost import count_macs, count_params
-from bayesnas.graph.prunable import Prunable
 from bayesnas.models.resnet import resnet20
-from tests.graph.checks import Wired, random_mask
+from bayesnas.surgery.prunable import Prunable
+from tests.surgery.checks import Wired, random_mask
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

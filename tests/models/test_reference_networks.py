@@ -3,10 +3,10 @@ import torch
 
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
-from bayesnas.graph.prunable import Prunable
+from bayesnas.surgery.prunable import Prunable
 from bayesnas.models.lenet import lenet5, lenet300
 from bayesnas.models.resnet import resnet18, resnet20, resnet33, resnet56
-from tests.graph.checks import cut_and_check, enliven, random_mask
+from tests.surgery.checks import cut_and_check, enliven, random_mask
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from bayesnas.graph.compare import mismatch
-from bayesnas.graph.prunable import Prunable
+from bayesnas.surgery.prunable import Prunable
+from bayesnas.task import Batch
+from tests.surgery.checks import mismatch
 
 
 def with_twins(reader):
@@ -31,7 +32,7 @@ def test_a_refit_makes_up_for_a_twin_and_a_constant(reader):
     for refit in True, False:
         network = Prunable(model, inputs)
         keep = network.keep.index_fill(0, network.groups[0].units[1:3], False)
-        network.cut(keep, carry=inputs, refit=refit)
+        network.cut(keep, network.repair([Batch((inputs,))], refit=refit))
         errors.append(mismatch(network.model, model, torch.randn_like(inputs)))
     assert errors[0] < 0.02 and errors[1] > 0.2
 
@@ -42,7 +43,9 @@ def test_the_better_twin_gets_the_credit(best):
     model[0].bias.data[:2] = 0
     network = Prunable(model, inputs)
     units = network.groups[0].units
-    shares = network.novelty(inputs, torch.zeros(5).index_fill(0, units[best], 1))[units]
+    shares = network.repair([Batch((inputs,))]).novelty(
+        torch.zeros(5).index_fill(0, units[best], 1)
+    )[units]
     assert shares[best] > 0.95 and shares[1 - best] < 0.02 and shares[2] < 1e-6
 
 
@@ -54,6 +57,7 @@ def test_a_shifted_copy_is_explained_by_its_neighbours():
     inputs = torch.randn(256, 1, 12)
     network = Prunable(model, inputs)
     network.cut(
-        network.keep.index_fill(0, network.groups[0].units[1], False), carry=inputs, refit=True
+        network.keep.index_fill(0, network.groups[0].units[1], False),
+        network.repair([Batch((inputs,))], refit=True),
     )
     assert mismatch(network.model, model, torch.randn_like(inputs)) < 0.02

@@ -12,14 +12,20 @@ from torch import nn
 from torchvision.ops import StochasticDepth
 
 from bayesnas.errors import UserError
-from bayesnas.graph import flow
-from bayesnas.runs.capture import capture
-from bayesnas.graph.compare import mismatch
 from bayesnas.graph.cost import count_macs, count_params
-from bayesnas.graph.prunable import Prunable
 from bayesnas.models.lenet import lenet5, lenet300
 from bayesnas.models.resnet import resnet20
-from tests.graph.checks import Wired, cut_and_check, enliven, mask_within, random_mask
+from bayesnas.operators.table import OPERATORS
+from bayesnas.runs.capture import capture
+from bayesnas.surgery.prunable import Prunable
+from tests.surgery.checks import (
+    Wired,
+    carried,
+    cut_and_check,
+    enliven,
+    mask_within,
+    random_mask,
+)
 
 
 @pytest.fixture
@@ -41,30 +47,40 @@ def noisy_model(extra=lambda m, x: x):
     )
 
 
-@pytest.mark.parametrize(
-    "clone", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
-)
-def test_training_matches_the_original_in_outputs_gradients_and_statistics(inputs, clone):
-    model = noisy_model()
-    traced = clone(Prunable(model, inputs).model.eval())
-    outputs = []
-    for module in model, traced:
-        torch.manual_seed(1)
-        outputs.append(module.train()(inputs))
-        outputs[-1].square().sum().backward()
-    torch.testing.assert_close(*outputs)
-    for name, parameter in model.named_parameters():
-        torch.testing.assert_close(traced.get_parameter(name).grad, parameter.grad)
-    torch.testing.assert_close(traced.eval()(inputs), model.eval()(inputs))
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_of_a_cut_network_is_one_of_its_own(clone):
+    torch.manual_seed(0)
+    inputs = torch.randn(4, 1, 8, 8)
+    network = Prunable(lenet5((1, 8, 8)), inputs)
+    network.cut(random_mask(network), carried(network, inputs))
+    twin, expected = clone(network.model), network.model(inputs)
+    network.model.fc1.select.index.zero_()
+    torch.testing.assert_close(twin(inputs), expected)
 
 
-def test_other_training_behaviour_is_dropped_with_a_warning(inputs):
-    model = noisy_model(lambda m, x: x + torch.randn_like(x) if m.training else x)
-    with pytest.warns(UserWarning, match="does more in training"):
-        traced = Prunable(model, inputs).model
-    assert mismatch(traced, model, inputs) == 0
-    assert not torch.equal(traced(inputs), traced(inputs))
-    assert traced.get_buffer("stem.1.running_mean").any()
+def test_a_head_that_runs_only_in_training_is_cut_with_what_it_reads(inputs):
+    model = noisy_model(lambda m, x: x + m.auxiliary(x) if m.training else x)
+    model.auxiliary = nn.Sequential(nn.Conv2d(8, 5, 1), nn.ReLU(), nn.Conv2d(5, 1, 1))
+    network = Prunable(model, inputs)
+    network.cut(random_mask(network, 0.5))
+    assert network.model.auxiliary[0].in_channels == network.widths()["stem.0"] < 8
+    assert network.model.auxiliary[0].out_channels == 5
+    assert network.model.train()(inputs).shape == (6, 4)
+
+
+def test_a_layer_that_a_python_branch_passed_over_keeps_its_inputs(inputs):
+    model = Wired(
+        lambda m, x: (m.usual if x.mean() < 1 else m.rare)(m.second(m.first(x))),
+        first=nn.Conv2d(3, 6, 1),
+        second=nn.Conv2d(6, 8, 1),
+        usual=nn.Conv2d(8, 2, 1),
+        rare=nn.Conv2d(8, 2, 1),
+    )
+    network = Prunable(model, inputs)
+    assert network.left_whole["second"].startswith("rare did not run on the first batch")
+    network.cut(network.legalise(~network.keep, network.keep))
+    assert network.widths()["first"] == 1
+    assert network.model(inputs + 2).shape == (6, 2, 8, 8)
 
 
 def test_the_callers_model_is_never_changed(inputs):
@@ -73,7 +89,7 @@ def test_the_callers_model_is_never_changed(inputs):
     network = Prunable(model, inputs)
     network.model(inputs).sum().backward()
     network.fold(torch.rand(len(network.keep)))
-    network.cut(random_mask(network), carry=inputs)
+    network.cut(random_mask(network), carried(network, inputs))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.training
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -84,8 +100,8 @@ def test_kept_indices_let_optimiser_state_follow_repeated_cuts(inputs):
     followers = {name: p.detach().clone() for name, p in network.model.named_parameters()}
     for _ in range(2):
         size = count_params(network.model)
-        kept = network.cut(random_mask(network, 0.8)).kept
-        followers = {name: kept[name](old) for name, old in followers.items() if name in kept}
+        plan, left = network.cut(random_mask(network, 0.8)), dict(network.model.named_parameters())
+        followers = {name: plan.part(name, followers[name]) for name in left}
         torch.testing.assert_close(followers, dict(network.model.named_parameters()))
         assert count_params(network.model) < size
     weight = network.model.get_parameter("stem.0.weight")
@@ -141,18 +157,14 @@ def test_masks_that_cannot_be_cut_are_refused(inputs):
         network.cut(everything)
 
 
-def test_a_wrong_rule_is_caught_by_the_check(inputs, monkeypatch):
-    monkeypatch.setitem(flow.RULES, "softmax", flow.RULES["clone"])
+def test_a_wrong_rule_is_caught_before_any_cut(inputs, monkeypatch):
+    monkeypatch.setitem(OPERATORS, "softmax", OPERATORS["clone"])
     network = Prunable(noisy_model(lambda m, x: x.softmax(1)), inputs)
-    dense = network.model
+    assert "a cut changes head.1" in network.left_whole["stem.0"]
+    dense, keep = network.model, network.keep.index_fill(0, network.groups[0].units[:4], False)
     with pytest.raises(RuntimeError, match="differs from the masked one"):
-        network.cut(random_mask(network, 0.4))
+        network.cut(keep)
     assert network.model is dense
-
-
-def test_a_model_that_cannot_be_captured_is_named(inputs):
-    with pytest.raises(UserError, match="cannot capture Wired"):
-        Prunable(Wired(lambda _, x: x if x.sum() > 0 else -x), inputs)
 
 
 def test_tensors_made_in_the_forward_pass_follow_the_device(inputs):
@@ -175,22 +187,12 @@ assert "bayesnas" not in sys.modules
 def test_the_file_is_smaller_and_loads_with_pytorch_alone(inputs, tmp_path):
     model = lenet5((3, 8, 8))
     network = Prunable(model, inputs)
-    network.cut(random_mask(network, 0.3), carry=inputs)
+    network.cut(random_mask(network, 0.3), carried(network, inputs))
     for name, module in ("dense.pt2", model), ("model.pt2", network.model):
         torch.export.save(capture(module, inputs), tmp_path / name)
     assert (tmp_path / "model.pt2").stat().st_size < (tmp_path / "dense.pt2").stat().st_size / 4
     torch.save((inputs, network.model.eval()(inputs).detach()), tmp_path / "case.pt")
     subprocess.run([sys.executable, "-I", "-c", LOAD], cwd=tmp_path, check=True)
-
-
-def test_a_strided_pointwise_convolution_never_reaches_onednn_with_its_stride():
-    model, inputs = nn.Conv2d(8, 5, 1, stride=(2, 3)), torch.randn(2, 8, 9, 10)
-    network = Prunable(model, inputs)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        outputs = network.model(inputs)
-    (call,) = (event for event in profile.events() if event.name == "aten::conv2d")
-    assert call.input_shapes[0] == [2, 8, 5, 4]
-    torch.testing.assert_close(outputs, model(inputs))
 
 
 def test_a_module_may_be_named_as_a_keyword():

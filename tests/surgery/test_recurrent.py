@@ -6,13 +6,20 @@ import pytest
 import torch
 from torch import nn
 
-from bayesnas.curvature import Gate, gate_curvature
-from bayesnas.graph.compare import mismatch
-from bayesnas.graph.gating import FixedGates
-from bayesnas.graph.prunable import Prunable
-from tests.graph.checks import Wired, assert_costs_are_exact, cut_and_check, random_mask
+from bayesnas.compress.gated import GatedModel
+from bayesnas.curvature import gate_curvature
+from bayesnas.surgery.prunable import Prunable
+from bayesnas.task import Batch
+from tests.surgery.checks import (
+    Wired,
+    assert_costs_are_exact,
+    carried,
+    cut_and_check,
+    mismatch,
+    random_mask,
+)
 
-STEPS = 2  # the capture's time grows with them
+STEPS = 3
 KINDS = {"rnn": nn.RNN, "gru": nn.GRU, "lstm": nn.LSTM}
 
 
@@ -55,12 +62,14 @@ def test_the_cut_equals_the_masked_layer(kind, options):
         width = int(keep[group.units].sum())
         weight = network.model.get_parameter(group.name.replace(".", ".weight_hh_"))
         assert network.widths()[group.name] == weight.shape[1] == width
-    network.cut(random_mask(network, 0.8), carry=inputs, refit=True)
+        assert network.model.layer.hidden_size == width < 8
+    assert type(network.model.layer) is KINDS[kind]
+    network.cut(random_mask(network, 0.8), network.repair([Batch((inputs,))], refit=True))
     assert_costs_are_exact(network, inputs)
     assert mismatch(pickle.loads(pickle.dumps(network.model)), network.model, inputs) == 0
 
 
-def test_last_states_leave_each_pass_its_own_width():
+def test_last_states_leave_each_pass_its_own_units():
     def both_ends(m, x):
         _, (hidden, memory) = m.layer(x)
         return m.head(torch.cat([hidden[-2], memory[-1]], 1))
@@ -69,7 +78,7 @@ def test_last_states_leave_each_pass_its_own_width():
     model, inputs = Wired(both_ends, layer=layer, head=nn.Linear(16, 3)), torch.randn(4, STEPS, 2)
     network = Prunable(model, inputs)
     assert [len(group.units) for group in network.groups] == [8] * 4
-    cut_and_check(model, network, random_mask(network), inputs)
+    cut_and_check(model, network, random_mask(network, 0.3), inputs)
 
 
 def test_a_state_that_is_handed_on_ties_the_two_layers():
@@ -96,7 +105,7 @@ def test_a_recurrent_residual_branch_can_go():
     network = Prunable(model, inputs)
     keep = random_mask(network)
     keep[-1] = False
-    network.cut(keep, carry=inputs)
+    network.cut(keep, carried(network, inputs))
     assert network.widths()["layer.l0"] == 0
     assert_costs_are_exact(network, inputs)
 
@@ -121,10 +130,11 @@ def test_a_gate_acts_inside_the_recurrence():
     """Gates for each sample take another path than shared ones, which go on the weights."""
     model, inputs = classifier("gru", bidirectional=True, batch_first=True)
     network = Prunable(model.double(), inputs := inputs.double())
-    gate = Gate(len(network.keep)).double()
-    (found,) = gate_curvature(network.gated(gate), [(inputs, None)], "mse", "exact").values()
+    gated = GatedModel(network)
+    gated.active = True
+    (found,) = gate_curvature(gated, [(inputs, None)], "mse", "exact").values()
     slopes = torch.autograd.functional.jacobian(
-        lambda values: network.gated(FixedGates(values))(inputs), gate.weight
+        lambda values: network.gating()(values[None], inputs), gated.gate.weight
     )
     torch.testing.assert_close(found, slopes.square().sum(1).mean(0), rtol=1e-8, atol=1e-14)
 
@@ -140,6 +150,17 @@ def test_a_refit_makes_up_for_a_copy_of_a_unit():
         network = Prunable(model, inputs)
         keep = network.keep.clone()
         keep[network.groups[1].units[1]] = False
-        network.cut(keep, carry=inputs, refit=refit)
+        network.cut(keep, network.repair([Batch((inputs,))], refit=refit))
         errors.append(mismatch(network.model, model, inputs))
     assert errors[1] < errors[0] / 10
+
+
+def test_a_first_state_that_the_user_makes_follows_the_cut():
+    def wiring(m, x):
+        return m.head(m.layer(x, torch.zeros(2, len(x), m.hidden))[0][:, -1])
+
+    model = Wired(wiring, hidden=8, layer=nn.GRU(2, 8, 2, batch_first=True), head=nn.Linear(8, 3))
+    inputs = torch.randn(4, STEPS, 2)
+    network = Prunable(model, inputs)
+    cut_and_check(model, network, random_mask(network, 0.4), inputs)
+    assert network.model.hidden == network.model.layer.hidden_size < 8

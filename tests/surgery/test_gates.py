@@ -2,19 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from bayesnas.graph.compare import mismatch
-from bayesnas.graph.prunable import Prunable
 from bayesnas.models.lenet import lenet5
-from tests.graph.checks import Wired, enliven, random_mask
-
-
-class Gates(nn.Module):
-    def __init__(self, values):
-        super().__init__()
-        self.values = nn.Parameter(values)
-
-    def forward(self):
-        return self.values
+from bayesnas.surgery.prunable import Prunable
+from tests.surgery.checks import Wired, carried, enliven, random_mask
 
 
 def mlp(*end):
@@ -22,13 +12,13 @@ def mlp(*end):
 
 
 def windows(m, x):
-    tokens = m.embed(x).reshape(-1, 2, 4)
-    return m.head((tokens + m.mlp(tokens)).reshape(x.shape[0], 6, 4))
+    tokens = m.embed(x).reshape(3 * len(x), 2, -1)
+    return m.head((tokens + m.mlp(tokens)).reshape(len(x), 6, -1))
 
 
 def time_first(m, x):
     tokens = m.embed(x).transpose(0, 1).flatten(0, 1)
-    return m.head((tokens + m.mlp(tokens)).view(6, -1, 4).transpose(0, 1))
+    return m.head((tokens + m.mlp(tokens)).view(6, len(x), -1).transpose(0, 1))
 
 
 def on_tokens(wiring, *end):
@@ -57,39 +47,39 @@ def case(request):
 
 def test_each_sample_has_its_own_gates_and_their_gradient(case):
     network, inputs = case
-    together = Gates(torch.randn(3, len(network.keep)))
-    outputs = network.gated(together)(inputs)
+    together = torch.randn(3, len(network.keep), requires_grad=True)
+    outputs = network.gating()(together, inputs)
     outputs.square().sum().backward()
-    assert together.values.grad.any()
+    assert together.grad.any()
     for sample in range(3):
-        alone = Gates(together.values.detach()[sample, None])
-        output = network.gated(alone)(inputs[sample, None])
+        alone = together.detach()[sample, None].requires_grad_()
+        output = network.gating()(alone, inputs[sample, None])
         output.square().sum().backward()
         torch.testing.assert_close(output[0], outputs[sample])
-        torch.testing.assert_close(alone.values.grad[0], together.values.grad[sample])
+        torch.testing.assert_close(alone.grad[0], together.grad[sample])
 
 
 def test_folding_keeps_the_function_and_the_parameters_before_and_after_a_cut(case):
     network, inputs = case
     for _ in range(2):
-        values = torch.randn(len(network.keep))
-        expected = network.gated(Gates(values[None]))(inputs)
+        values = torch.randn(len(network.keep)).where(network.foldable(), 1)
+        expected = network.gating()(values[None], inputs)
         parameters = set(network.model.parameters())
         network.fold(values)
         torch.testing.assert_close(network.model(inputs), expected)
         assert set(network.model.parameters()) == parameters
-        network.cut(random_mask(network, 0.8), carry=inputs)
+        network.cut(random_mask(network, 0.8), carried(network, inputs))
 
 
 def test_zero_gates_equal_the_cut(case):
     network, inputs = case
     keep = random_mask(network)
-    masked = network.gated(Gates(keep.float().expand(3, -1)))
+    masked = network.gating()(keep.float().expand(3, -1), inputs)
     network.cut(keep)
-    assert mismatch(network.model, masked, inputs) < 1e-5
+    torch.testing.assert_close(network.model(inputs), masked)
 
 
 def test_gates_of_the_wrong_length_are_refused():
     network = Prunable(mlp(), torch.randn(2, 4))
     with pytest.raises(ValueError, match=r"\[1 or batch, 10\]"):
-        network.gated(Gates(torch.ones(1, 11)))(torch.randn(2, 4))
+        network.gating()(torch.ones(1, 11), torch.randn(2, 4))

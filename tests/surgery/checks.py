@@ -6,9 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from bayesnas.graph.compare import mismatch
+from bayesnas.graph import compare
 from bayesnas.graph.cost import count_macs, count_params
-from bayesnas.graph.prunable import Prunable
+from bayesnas.modules import copy_model, evaluating
+from bayesnas.surgery.prunable import Prunable
+from bayesnas.task import Batch
+from bayesnas.task.batch import tensors_in
 
 
 class Wired(nn.Module):
@@ -20,7 +23,7 @@ class Wired(nn.Module):
         for name, part in parts.items():
             setattr(self, name, part)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         return self.wiring(self, x)
 
 
@@ -40,6 +43,18 @@ def enliven(model: nn.Module, inputs: Tensor) -> nn.Module:
         if getattr(norm, "running_var", None) is not None:
             norm.running_var += 0.1
     return model.eval()
+
+
+@torch.no_grad()
+def mismatch(network: nn.Module, reference: nn.Module, inputs: Tensor | Batch) -> float:
+    with evaluating(network), evaluating(reference):
+        outputs = (tensors_in(Batch.of(inputs).cloned().run(m)) for m in (network, reference))
+        return compare.mismatch(*outputs)
+
+
+def carried(network: Prunable, inputs: Tensor):
+    """A repair that keeps only the means."""
+    return network.repair([Batch((inputs,))], refit=False)
 
 
 def random_mask(network: Prunable, share: float = 0.6) -> Tensor:
@@ -62,18 +77,18 @@ def mask_within(network: Prunable, macs: float) -> Tensor:
 
 
 def masked_original(model: nn.Module, network: Prunable, keep: Tensor) -> nn.Module | None:
-    """`model` itself with zeros for what `keep` removes: an oracle that runs no rewritten graph.
+    """`model` itself with zeros for what `keep` removes: an oracle in which nothing is cut.
 
     None if zero weights cannot express the mask.
     """
-    dense = copy.deepcopy(network.model.state_dict())
-    unfolded = network.model
-    network.fold(keep.float())
+    if (~keep & ~network.foldable()).any():
+        return None
+    folded = copy.copy(network)
+    folded.model = copy_model(network.model)
+    folded.fold(keep.float())
     masked = copy.deepcopy(model)
-    extra = masked.load_state_dict(network.model.state_dict(), strict=False).unexpected_keys
-    network.model = unfolded
-    network.model.load_state_dict(dense)
-    return None if any(name.startswith("surgery.") for name in extra) else masked
+    masked.load_state_dict(folded.model.state_dict())
+    return masked
 
 
 def assert_costs_are_exact(network: Prunable, inputs: Tensor) -> None:
@@ -87,6 +102,10 @@ def cut_and_check(model: nn.Module, network: Prunable, keep: Tensor, inputs: Ten
     reference = masked_original(model, network, keep)
     assert reference is not None
     network.cut(keep)
+    assert isinstance(network.model, type(model))
     assert mismatch(network.model, reference, inputs) < 1e-4
     assert mismatch(network.model, model, inputs) > 1e-3, "the cut changed nothing"
     assert_costs_are_exact(network, inputs)
+    fresh = network.plan.apply(copy.deepcopy(model))
+    fresh.load_state_dict(network.model.state_dict())
+    assert mismatch(fresh, network.model, inputs) < 1e-5, "the plan makes another network"

@@ -1,9 +1,8 @@
 import torch
 from torch import nn
 
-from bayesnas.graph.compare import mismatch
-from bayesnas.graph.prunable import Prunable
-from tests.graph.checks import Wired
+from bayesnas.surgery.prunable import Prunable
+from tests.surgery.checks import Wired, carried, mismatch
 
 
 def test_what_zeros_leave_idle_is_cut_without_changing_the_function():
@@ -20,6 +19,6 @@ def test_what_zeros_leave_idle_is_cut_without_changing_the_function():
     second[:4, 2] = 0  # so only an idle unit reads this one
     inputs = torch.randn(8, 4)
     network = Prunable(model, inputs)
-    network.cut(network.active(), carry=inputs)
+    network.cut(network.active(), carried(network, inputs))
     assert network.widths() == {"first": 3, "second": 4, "branch.0": 0, "branch.2": 0, "head": 2}
     assert mismatch(network.model, model, torch.randn(8, 4)) < 1e-5

@@ -1,14 +1,24 @@
 """Cut equals masked, and predicted cost equals counted, whatever the wiring."""
 
+import copy
+
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from bayesnas.graph.compare import mismatch
-from bayesnas.graph.prunable import Prunable
-from tests.graph.checks import Wired, assert_costs_are_exact, enliven, masked_original, random_mask
+from bayesnas.surgery.prunable import Prunable
+from bayesnas.task import Batch
+from tests.surgery.checks import (
+    Wired,
+    assert_costs_are_exact,
+    carried,
+    enliven,
+    masked_original,
+    mismatch,
+    random_mask,
+)
 
 KINDS = ["conv", "depthwise", "grouped", "add", "product", "concat", "split", "pad", "residual"]
 PICK = st.integers(0, 9)
@@ -31,12 +41,12 @@ def step(kind, width, other, size):
         "concat": (nn.Identity(), lambda f, x, y: torch.cat([y, x], 1), width + other),
         "split": (
             block(width // 2, width // 2),
-            lambda f, x, y: torch.cat([x[:, width // 2 :], f(x.chunk(2, 1)[0])], 1),
+            lambda f, x, y: torch.cat([x[:, x.shape[1] // 2 :], f(x.chunk(2, 1)[0])], 1),
             width,
         ),
         "pad": (
             block(width, width + 2 * size),
-            lambda f, x, y: F.pad(x, (0, 0, 0, 0, size, size)) + f(x),
+            lambda f, x, y: F.pad(x, (0, 0, 0, 0, *f.margins)) + f(x),
             width + 2 * size,
         ),
         "residual": (
@@ -51,6 +61,7 @@ def build(steps):
     widths, modules, wirings = [8], nn.ModuleList(), []
     for kind, pick, size in steps:
         module, wiring, width = step(kind, widths[-1], widths[pick % len(widths)], size)
+        module.margins = size, size
         wirings.append((wiring, pick % len(widths)))
         modules.append(module)
         widths.append(width)
@@ -59,7 +70,7 @@ def build(steps):
         tensors = [model.stem(x)]
         for module, (wiring, earlier) in zip(model.steps, wirings, strict=True):
             tensors.append(wiring(module, tensors[-1], tensors[earlier]))
-        return model.head(tensors[-1].view(-1, widths[-1] * 6))
+        return model.head(F.adaptive_avg_pool2d(tensors[-1], (2, 3)).view(len(x), -1))
 
     return Wired(forward, stem=block(2, 8), steps=modules, head=nn.Linear(widths[-1] * 6, 3))
 
@@ -73,8 +84,19 @@ def test_cut_equals_masked_and_costs_what_was_predicted(steps, seed, share):
     network = Prunable(model, inputs)
     keep = random_mask(network, share)
     reference = masked_original(model, network, keep)
-    assert network.cut(keep).mismatch < 1e-4
-    assert reference is None or mismatch(network.model, reference, inputs) < 1e-4
+    network.cut(keep)
+    assert type(network.model) is Wired
+    larger = torch.randn(1, 2, 7, 5)
+    for batch in inputs, larger:
+        assert reference is None or mismatch(network.model, reference, batch) < 1e-4
     assert_costs_are_exact(network, inputs)
-    assert network.cut(random_mask(network, 0.7), carry=inputs).mismatch < 1e-4
+    network.cut(random_mask(network, 0.7), carried(network, inputs))
     assert_costs_are_exact(network, inputs)
+
+    # Mapped anew, it can be cut again, and the plans add up.
+    again = Prunable(network.model, inputs)
+    again.cut(random_mask(again, 0.8), again.repair([Batch((inputs,))]))
+    assert_costs_are_exact(again, inputs)
+    fresh = network.plan.then(again.plan).apply(copy.deepcopy(model))
+    fresh.load_state_dict(again.model.state_dict())
+    assert mismatch(fresh, again.model, larger) == 0
