@@ -10,7 +10,7 @@ from bayesnas.settings import Checked, Command, setting, with_default
 
 
 @dataclass
-class Source(Checked):
+class TableSource(Checked):
     """A table of the user's, or a system that the package simulates."""
 
     PREFIX = "dataset."
@@ -33,7 +33,7 @@ class IdentifyCommand(Checked):
     """Find the equations, or a dynamical model, behind the columns of a table."""
 
     task: str = setting("equations", "what to find", choices=("equations", "dynamics"))
-    dataset: Source = field(default_factory=Source)
+    dataset: TableSource = field(default_factory=TableSource)
     inputs: list[str] = setting([], "the columns that the outputs depend on, as [x,y]")
     outputs: list[str] = setting([], "the columns to model, as [dx,dy]")
     seed: int = setting(0, "the seed of the restarts and of examples", least=0, below=2**32)

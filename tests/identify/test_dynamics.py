@@ -6,11 +6,11 @@ import torch
 
 from bayesnas.errors import UserError
 from bayesnas.identify import identify_dynamics
-from bayesnas.identify.dynamics.networks import Lstm, Perceptron
 from bayesnas.identify.dynamics.records import split
 from bayesnas.identify.dynamics.series import Series
 from bayesnas.identify.dynamics.settings import Dynamics
 from bayesnas.identify.dynamics.simulation import Simulator
+from bayesnas.identify.dynamics.steppers import Lstm, Perceptron
 from tools.benchmarks import dynamics as benchmark
 
 NOISE = 0.05

@@ -6,14 +6,14 @@ import sympy
 import torch
 
 from bayesnas.bayes.budget import keep_uncertain
-from bayesnas.identify.batched import irreplaceable_curvature
-from bayesnas.identify.equations.fitting import Rows
 from bayesnas.identify.equations.formulas import as_latex, as_text, expression
 from bayesnas.identify.equations.monomials import Monomials
-from bayesnas.identify.equations.networks import UNUSED, Jacobian, Networks
+from bayesnas.identify.equations.networks import UNUSED, Jacobian, MathNets
 from bayesnas.identify.equations.operations import KINDS
 from bayesnas.identify.equations.prior import DependentPrior
+from bayesnas.identify.equations.rows import Rows
 from bayesnas.identify.equations.stencil import Grid
+from bayesnas.identify.linear_algebra import irreplaceable_curvature
 
 MONOMIALS = Monomials(["x", "y"], 2)
 
@@ -26,7 +26,7 @@ def uniform(*shape, seed=0):
 
 def random_networks(name, seed=0):
     """The second network has no second unit, and so fewer weights."""
-    networks = Networks(2, 2, len(MONOMIALS))
+    networks = MathNets(2, 2, len(MONOMIALS))
     networks.kinds[:] = KINDS[name]
     networks.free[:] = uniform(*networks.free.shape, seed=seed) > 0.6
     networks.free[:, 1::3, 1] = networks.free[:, 2::3, 0] = True
@@ -77,7 +77,7 @@ def test_irreplaceable_curvature_is_the_schur_complement():
 
 
 def test_compressed_rows_keep_every_polynomials_error():
-    networks, rows = Networks(3, 0, 6), Rows(MONOMIALS(uniform(2, 50)), uniform(50, seed=1), 50)
+    networks, rows = MathNets(3, 0, 6), Rows(MONOMIALS(uniform(2, 50)), uniform(50, seed=1), 50)
     networks.weight[:] = uniform(3, 1, 6, seed=2)
     assert len(rows.compressed().targets) == 7
     torch.testing.assert_close(rows.compressed().errors(networks), rows.errors(networks))
@@ -94,7 +94,7 @@ def test_compressed_rows_keep_every_polynomials_error():
     ],
 )
 def test_a_unit_needs_a_predecessor_and_a_successor(weak, pinned, stays):
-    networks = Networks(1, 1, 2)
+    networks = MathNets(1, 1, 2)
     networks.kinds[:], networks.free[:], networks.weight[:] = KINDS["sin"], True, 1
     networks.free[0, 1, 1] = not pinned
     prior = DependentPrior(networks)

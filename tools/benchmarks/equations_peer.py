@@ -15,7 +15,7 @@ import sympy
 from bayesnas.identify.equations.pipeline import split
 from bayesnas.identify.equations.problem import Problem
 from bayesnas.identify.equations.settings import Equations
-from bayesnas.identify.settings import Source
+from bayesnas.identify.settings import TableSource
 
 THRESHOLDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.5)
 RIDGES = (0.05, 1e-8)  # its default, and next to none
@@ -42,7 +42,7 @@ def identify(data, seed):
     problem = Problem.of(data.columns, data.inputs, data.outputs, Equations(space=data.space))
     names = [symbol.name for symbol in problem.monomials.symbols]
     inputs = problem.features[1 : 1 + len(names)].T.numpy()
-    train, held_out = (rows.numpy() for rows in split(len(inputs), Source.validation, seed))
+    train, held_out = (rows.numpy() for rows in split(len(inputs), TableSource.validation, seed))
     best = dict.fromkeys(data.outputs, (math.inf, [], []))
     targets = np.stack([values.numpy() for values in problem.targets.values()], 1)
     least = (Equations.tolerance * targets[train].std(0)) ** 2

@@ -11,7 +11,7 @@ from bayesnas.identify.dynamics.committee import Committee
 from bayesnas.runs.export import ABOUT, ABOUT_FORMAT
 
 
-class Step(nn.Module):
+class CommitteeStep(nn.Module):
     """From `inputs`, `[batch, lags + 1, inputs]`, each member's last `outputs`,
     `[members, batch, lags, outputs]`, and its `memory`, to its next output and memory.
     """
@@ -35,7 +35,7 @@ def export_step(model: Committee, inputs: Sequence[str], outputs: Sequence[str])
     example = tuple(torch.zeros(shape, dtype=torch.float64) for shape in shapes)
     batch = torch.export.Dim.DYNAMIC
     program = torch.export.export(
-        Step(model), example, dynamic_shapes=({0: batch}, {1: batch}, {1: batch})
+        CommitteeStep(model), example, dynamic_shapes=({0: batch}, {1: batch}, {1: batch})
     )
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it would carry this machine's paths

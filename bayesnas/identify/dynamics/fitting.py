@@ -1,4 +1,4 @@
-"""Levenberg-Marquardt steps on the simulation error of many networks at once."""
+"""Fitting many networks at once to the error of their simulations."""
 
 import math
 from dataclasses import dataclass
@@ -6,24 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.observer import State
-from bayesnas.engine.trainer import Trainer
-from bayesnas.identify.batched import scaled_cholesky
 from bayesnas.identify.dynamics.series import Runs, Series
 from bayesnas.identify.dynamics.settings import Dynamics
 from bayesnas.identify.dynamics.simulation import Simulator
-from bayesnas.settings import Training
+from bayesnas.identify.marquardt import Marquardt, NormalEquations
 
-WARMUP_HORIZONS = (1,) * 6 + (8,) * 6 + (32,) * 6  # a long simulation is chaotic to start from
 MOST_ROWS = 4000  # of one step
-FIRST_DAMPING, LEAST_DAMPING, MOST_DAMPING = 1e-2, 1e-10, 1e3
-TRIES = 4  # of more damping, within one step
+MARQUARDT = Marquardt(first=1e-2, least=1e-10, most=1e3, fall=1 / 5, rise=6, tries=4)
 MOST_CORRELATION = 0.99
 LEAST_NOISE = 1e-8  # of the outputs' variance, so that exact data have a temperature too
 
 
-class Networks(nn.Module):
+class Population(nn.Module):
     """A row for each network. Network `n` holds out fold `n % folds`."""
 
     weight: Tensor
@@ -34,7 +28,7 @@ class Networks(nn.Module):
         super().__init__()
         self.register_buffer("weight", weight)
         self.register_buffer("variance", torch.ones_like(weight))
-        self.register_buffer("damping", torch.full_like(weight[:, 0], FIRST_DAMPING))
+        self.register_buffer("damping", torch.full_like(weight[:, 0], MARQUARDT.first))
 
 
 @dataclass
@@ -50,26 +44,16 @@ class Quadratic:
     errors: Tensor
 
 
-class Fitter(Trainer):
-    """Minimises `sum(error^2) / temperature + sum(weight^2 / variance)`. An epoch is one step."""
+class SimulationFitter:
+    """Minimises `sum(error^2) / temperature + sum(weight^2 / variance)`."""
 
-    def __init__(
-        self,
-        simulator: Simulator,
-        series: Series,
-        dynamics: Dynamics,
-        settings: Training,
-        hardware: Hardware,
-    ) -> None:
+    def __init__(self, simulator: Simulator, series: Series, dynamics: Dynamics) -> None:
         self.simulator, self.series, self.dynamics = simulator, series, dynamics
         self.folds = torch.arange(series.folds).repeat(dynamics.restarts)
-        hardware.seed(settings.seed)
-        self.networks = Networks(simulator.stepper.initial(len(self.folds)))
-        super().__init__(self.networks, [(series.inputs, series.outputs)], settings, hardware)
+        self.networks = Population(simulator.stepper.initial(len(self.folds)))
 
-    def quadratic(self) -> Quadratic:
-        horizons = [self.dynamics.horizon, *WARMUP_HORIZONS[self.step : self.step + 1]]
-        runs = self.series.training(min(horizons), MOST_ROWS).of(self.folds)
+    def quadratic(self, horizon: int) -> Quadratic:
+        runs = self.series.training(horizon, MOST_ROWS).of(self.folds)
         alive = self.networks.variance > 0
         order = alive.int().argsort(dim=1, descending=True, stable=True)
         chosen = order[:, : max(1, int(alive.sum(1).max()))]
@@ -98,8 +82,9 @@ class Fitter(Trainer):
         variance = runs.mean(errors.square()).clamp(min=LEAST_NOISE)
         return self.dynamics.temperature * repeats * variance
 
-    def _update(self, inputs: Tensor, targets: Tensor) -> bool:
-        networks, local = self.networks, self.quadratic()
+    def step(self, horizon: int) -> float:
+        """One step on runs of up to `horizon` samples. Returns the median loss before it."""
+        networks, local = self.networks, self.quadratic(horizon)
         runs, deviation = local.runs, networks.variance.gather(1, local.chosen).sqrt()
         # In units of the prior's deviation, its precision is 1 and a pruned weight cannot move.
         curvature = local.curvature * deviation[:, None] * deviation[:, :, None]
@@ -113,31 +98,16 @@ class Fitter(Trainer):
             loss = (_news(errors, local.memory[which]) * local.scale[which]).square()
             return loss.sum((1, 2, 3)) + weight.square().sum(1)
 
-        which = torch.arange(len(weight))
-        before = objective(local.errors, weight, which)
-        for _ in range(TRIES):
-            damping, own = networks.damping[which], runs.of(which)
-            factor, scale = scaled_cholesky(curvature[which], 1 + damping[:, None] * typical[which])
-            step = torch.cholesky_solve((descent[which] * scale)[..., None], factor)[..., 0] * scale
-            trial = networks.weight[which].scatter_add(
-                1, local.chosen[which], step * deviation[which]
-            )
+        def attempt(step: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
+            own, change = runs.of(which), step * deviation[which]
+            trial = networks.weight[which].scatter_add(1, local.chosen[which], change)
             errors = own.errors(self.simulator(trial, own.inputs, own.start))
-            better = objective(errors, weight[which] + step, which) < before[which]
-            networks.weight[which[better]] = trial[better]
-            damping *= torch.where(better, 1 / 5, 6)
-            networks.damping[which] = damping.clamp(LEAST_DAMPING, MOST_DAMPING)
-            if not len(which := which[~better]):
-                break
-        self._recent.append(runs.mean(local.errors.square()).mean(1).median())
-        return self.observer.stop_requested
+            return trial, objective(errors, weight[which] + step, which)
 
-    def bind(self, momenta: State) -> None:
-        """There is no optimiser to set up."""
-
-    def _log(self) -> None:
-        self.observer.scalars(self.step, {"train/loss": float(self._recent[-1]) / 2})
-        self._recent.clear()
+        before = objective(local.errors, weight, torch.arange(len(weight)))
+        equations = NormalEquations(curvature, torch.ones_like(weight), descent)
+        MARQUARDT.step(networks.weight, networks.damping, before, equations, typical, attempt)
+        return float(runs.mean(local.errors.square()).mean(1).median()) / 2
 
 
 def _correlation(errors: Tensor) -> Tensor:

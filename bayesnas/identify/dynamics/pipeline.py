@@ -1,6 +1,7 @@
 """From columns to a model that simulates them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,18 +12,18 @@ from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import CycleReport, Observer
 from bayesnas.errors import UserError
 from bayesnas.identify.dynamics.committee import Committee
-from bayesnas.identify.dynamics.cycle import DynamicsCycle
-from bayesnas.identify.dynamics.fitting import MOST_ROWS, WARMUP_HORIZONS, Fitter
-from bayesnas.identify.dynamics.networks import Lstm, Perceptron, Stepper
+from bayesnas.identify.dynamics.fitting import MOST_ROWS, SimulationFitter
+from bayesnas.identify.dynamics.pruning import LagsAndUnits
 from bayesnas.identify.dynamics.records import split
 from bayesnas.identify.dynamics.result import DynamicsResult, free_runs
 from bayesnas.identify.dynamics.series import Series
 from bayesnas.identify.dynamics.settings import Dynamics
 from bayesnas.identify.dynamics.simulation import Simulator
-from bayesnas.identify.settings import IdentifyCommand, Source
-from bayesnas.settings import Pruning, Training
+from bayesnas.identify.dynamics.steppers import Lstm, Perceptron, Stepper
+from bayesnas.identify.dynamics.training import DynamicsTraining
+from bayesnas.identify.settings import IdentifyCommand, TableSource
+from bayesnas.settings import Training
 
-STEPS_A_CYCLE = 2
 MOST_VALUES = 2**27  # in the Jacobians, which are float64
 
 
@@ -31,7 +32,7 @@ def identify_dynamics(
     inputs: Sequence[str],
     outputs: Sequence[str],
     *,
-    validation: float = Source.validation,
+    validation: float = TableSource.validation,
     seed: int = 0,
     **settings: Any,
 ) -> DynamicsResult:
@@ -45,7 +46,7 @@ def identify_dynamics(
     """
     command = IdentifyCommand(
         "dynamics",
-        Source(validation=validation),
+        TableSource(validation=validation),
         list(inputs),
         list(outputs),
         seed,
@@ -72,23 +73,23 @@ class Identification:
         stepper = self._stepper(dynamics)
         self.simulator = Simulator(stepper, dynamics.lags, series.limits(self._saturated))
 
-        steps = len(WARMUP_HORIZONS) + STEPS_A_CYCLE * (dynamics.cycles + 1)
-        settings = Pruning(epochs=steps, seed=command.seed, cycles=dynamics.cycles, warmup=0)
-        self.fitter = Fitter(self.simulator, series, dynamics, settings, hardware)
+        self._seed = partial(hardware.seed, command.seed)
+        self._seed()
+        self.fitter = SimulationFitter(self.simulator, series, dynamics)
         ages = [lag if name in self.outputs else 1 for name, lag in self._regressors]
-        self.cycle = DynamicsCycle(self.fitter, ages, settings)
+        self.parts = LagsAndUnits(self.fitter, ages, self._seed)
         self._held = series.runs(series.held)
 
     def run(self, observer: Observer) -> DynamicsResult:
         fitter, series, networks = self.fitter, self.series, self.fitter.networks
-        fitter.observer = observer
-        self.cycle.run(self._report, fitter.total - STEPS_A_CYCLE, since=len(WARMUP_HORIZONS))
-        fitter.train()
+        training = DynamicsTraining(fitter, self.parts, self._seed, observer)
+        for report in training.run():
+            self._report(observer, training.step, report)
 
         squares = self._held_out_squares().unflatten(0, (-1, series.folds))
         members = squares.mean(2).argmin(0) * series.folds + torch.arange(series.folds)
-        fitter.seed(4)
-        local = fitter.quadratic()
+        self._seed(4)
+        local = fitter.quadratic(fitter.dynamics.horizon)
         curvature = torch.zeros_like(networks.weight)
         curvature.scatter_(1, local.chosen, local.curvature.diagonal(0, 1, 2))
         model = Committee(
@@ -144,17 +145,17 @@ class Identification:
         return held.mean(held.errors(outputs).square())
 
     def _support(self, members: Tensor) -> dict[str, dict[int, float]]:
-        shares = self.cycle.prior.alive.view(len(self.fitter.folds), -1)[members].double().mean(0)
+        shares = self.parts.prior.alive.view(len(self.fitter.folds), -1)[members].double().mean(0)
         support: dict[str, dict[int, float]] = {n: {} for n in [*self.inputs, *self.outputs]}
         for (name, lag), share in reversed(list(zip(self._regressors, shares, strict=False))):
             support[name][lag] = float(share)
         return support
 
-    def _report(self, report: CycleReport) -> None:
-        observer, networks = self.fitter.observer, len(self.fitter.folds)
+    def _report(self, observer: Observer, step: int, report: CycleReport) -> None:
+        networks = len(self.fitter.folds)
         loss = float(self._held_out_squares().mean(1).median()) / 2
         lags = len(self._regressors)
         kept = int(report.alive.view(networks, -1)[:, :lags].sum(1).median())
-        observer.scalars(report.step, {"validation/loss": loss, "size/lags": kept})
+        observer.scalars(step, {"validation/loss": loss, "size/lags": kept})
         line = f"{kept} of {lags} lags, held-out loss {loss:.3g}"
         observer.log(f"cycle {report.cycle}: {line} (medians of {networks} networks)")

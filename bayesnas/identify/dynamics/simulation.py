@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bayesnas.identify.dynamics.networks import Affine, Stepper
+from bayesnas.identify.dynamics.steppers import Affine, Stepper
 
 
 @dataclass

@@ -28,7 +28,7 @@ def run(settings: IdentifyCommand) -> None:
     problem = Problem.of(data.columns, data.inputs, data.outputs, equations)
     folder = RunFolder("identify", settings, fingerprint(data.columns))
     hardware = Hardware(Training(device="cpu"))
-    execute(folder, hardware, partial(solve, problem, settings, hardware), _store, _summarise)
+    execute(folder, hardware, partial(solve, problem, settings), _store, _summarise)
 
 
 def _data(settings: IdentifyCommand) -> Example:

@@ -1,65 +1,31 @@
-"""Levenberg-Marquardt steps for many networks at once, under a Gaussian prior on their weights."""
-
-from dataclasses import dataclass
+"""Fitting many equation networks at once, under a Gaussian prior on their weights."""
 
 import torch
 from torch import Tensor
 
-from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.observer import State
-from bayesnas.engine.trainer import Trainer
-from bayesnas.identify.batched import scaled_cholesky
-from bayesnas.identify.equations.networks import Jacobian, Networks, Which
-from bayesnas.settings import Training
+from bayesnas.engine.observer import Observer
+from bayesnas.errors import Stopped
+from bayesnas.identify.equations.networks import Jacobian, MathNets, Which
+from bayesnas.identify.equations.rows import Rows
+from bayesnas.identify.marquardt import Marquardt, NormalEquations
 
-FIRST_DAMPING, LEAST_DAMPING, MOST_DAMPING = 1e-4, 1e-12, 1e4
+MARQUARDT = Marquardt(first=1e-4, least=1e-12, most=1e4, fall=0.02, rise=20, tries=1)
 PROGRESS = 1e-3  # a network rests once a step lowers its objective by less than this share
 
 
-@dataclass
-class Rows:
-    """Samples of one output: `features` is `[monomials, rows]`, and `count` what they stand for."""
+class EquationFitter:
+    """Minimises `mean((y - f)^2) + sum(precision * w^2)`."""
 
-    features: Tensor
-    targets: Tensor
-    count: int
-
-    @property
-    def spread(self) -> float:
-        """The targets' standard deviation, kept above zero."""
-        return max(float(self.targets.std()), 1e-6 * float(self.targets.abs().mean()), 1e-50)
-
-    def part(self, rows: Tensor | slice) -> "Rows":
-        targets = self.targets[rows]
-        return Rows(self.features[:, rows].contiguous(), targets, len(targets))
-
-    def compressed(self) -> "Rows":
-        """Few rows, on which every polynomial has the same mean squared error as on these."""
-        triangle = torch.linalg.qr(torch.cat([self.features, self.targets[None]]).T, mode="r").R
-        columns = triangle.T * (len(triangle) / len(self.targets)) ** 0.5
-        return Rows(columns[:-1].contiguous(), columns[-1], self.count)
-
-    def errors(self, networks: Networks) -> Tensor:
-        """Each network's mean squared error; infinite if it leaves an operation's domain."""
-        errors = (networks(self.features) - self.targets).square().mean(1)
-        return errors.nan_to_num(torch.inf, torch.inf)
-
-
-class Fitter(Trainer):
-    """Minimises `mean((y - f)^2) + sum(precision * w^2)`. An epoch is one step on all rows."""
-
-    def __init__(
-        self, networks: Networks, rows: Rows, settings: Training, hardware: Hardware
-    ) -> None:
-        super().__init__(networks, [(rows.features, rows.targets)], settings, hardware)
-        self.networks, self.rows = networks, rows
-        self.damping = networks.weight.new_full([len(networks)], FIRST_DAMPING)
+    def __init__(self, networks: MathNets, rows: Rows, observer: Observer) -> None:
+        """`observer` is only asked whether to stop. A fit takes seconds, so it is not saved."""
+        self.networks, self.rows, self._observer = networks, rows, observer
+        self.damping = networks.weight.new_full([len(networks)], MARQUARDT.first)
         self.penalise(torch.zeros_like(networks.weight))
 
     def penalise(self, precision: Tensor) -> None:
         self.precision = precision.where(self.networks.free, 0)
         self.moving = torch.ones(len(self.networks), dtype=torch.bool)
-        self.damping.clamp_(max=FIRST_DAMPING)
+        self.damping.clamp_(max=MARQUARDT.first)
         self._solved = False
 
     def jacobian(self) -> Jacobian:
@@ -74,56 +40,49 @@ class Fitter(Trainer):
         self.moving &= (self.networks.free & ~self.networks.linear()).flatten(1).any(1)
         self._solved = True
 
-    def _update(self, inputs: Tensor, targets: Tensor) -> bool:
+    def fit(self, steps: int) -> None:
         if not self._solved:
             self.solve_linear()
-        if self.moving.any():
-            self._advance(self.moving.nonzero()[:, 0])
-        return self.observer.stop_requested
+        for _ in range(steps):
+            if self._observer.stop_requested:
+                raise Stopped
+            if self.moving.any():
+                self._step(self.moving.nonzero()[:, 0])
 
-    def _advance(self, which: Tensor) -> None:
+    def _step(self, which: Tensor) -> None:
         """Solving for the linear weights after each step keeps it from crawling along valleys."""
         networks, damping = self.networks, self.damping[which]
         weight, before = networks.weight[which], self._objective[which]
-        dampings = damping[:, None, None] * ~networks.linear()[which].expand_as(weight)
-        step, _ = self._newton(weight, which, networks.free[which], dampings)
-        trial, after = self._with_best_linear(weight + step, which)
-        better = after < before
-        networks.weight[which[better]], self._objective[which[better]] = (
-            trial[better],
-            after[better],
-        )
-        self.damping[which] = (damping * torch.where(better, 0.02, 20.0)).clamp(min=LEAST_DAMPING)
-        settled = (after - before).abs() <= PROGRESS * before
-        self.moving[which] = ~settled & (damping < MOST_DAMPING)
+        equations, jacobian, _ = self._linearised(weight, which, networks.free[which])
+        nonlinear = jacobian.pack((~networks.linear()[which]).expand_as(weight).double())
+        metric = nonlinear * equations.curvature.diagonal(0, 1, 2)
+
+        def attempt(step: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+            """With one try a step, all of `which` take it."""
+            return self._with_best_linear(weight + jacobian.unpack(step), which)
+
+        stuck = damping >= MARQUARDT.most
+        after = MARQUARDT.step(weight, damping, before, equations, metric, attempt)
+        networks.weight[which], self.damping[which] = weight, damping
+        self._objective[which] = after.minimum(before)
+        self.moving[which] = ~((after - before).abs() <= PROGRESS * before) & ~stuck
 
     def _with_best_linear(self, weight: Tensor, which: Which) -> tuple[Tensor, Tensor]:
         linear = (self.networks.free & self.networks.linear())[which]
-        step, residuals = self._newton(weight, which, linear, torch.zeros_like(weight))
-        weight = weight + step
+        equations, jacobian, residuals = self._linearised(weight, which, linear)
+        step = equations.solve()
+        weight = weight + jacobian.unpack(step)
+        residuals -= (step[:, None] @ jacobian.matrix)[:, 0]
         objective = residuals.square().mean(1) + (self.precision[which] * weight**2).sum((1, 2))
         return weight, objective.nan_to_num(torch.inf, torch.inf)
 
-    def _newton(
-        self, weight: Tensor, which: Which, mask: Tensor, dampings: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The step in the weights of `mask`, and the residuals that it is expected to leave."""
+    def _linearised(
+        self, weight: Tensor, which: Which, mask: Tensor
+    ) -> tuple[NormalEquations, Jacobian, Tensor]:
+        """In the weights of `mask`. The last of the three is the residuals."""
         outputs, slopes = self.networks.evaluate(weight, which, self.rows.features)
         jacobian = Jacobian(slopes, self.rows.features, mask)
         residuals, precision = self.rows.targets - outputs, jacobian.pack(self.precision[which])
         descent = (residuals[:, None] @ jacobian.matrix.mT)[:, 0] / residuals.shape[1]
         descent -= precision * jacobian.pack(weight)
-        curvature = jacobian.gauss_newton()
-        added = precision + jacobian.pack(dampings) * curvature.diagonal(0, 1, 2)
-        factor, scale = scaled_cholesky(curvature, added)
-        step = torch.cholesky_solve((descent * scale)[..., None], factor)[..., 0] * scale
-        return jacobian.unpack(step), residuals - (step[:, None] @ jacobian.matrix)[:, 0]
-
-    def bind(self, momenta: State) -> None:
-        """There is no optimiser to set up."""
-
-    def seed(self, *key: int) -> None:
-        """Steps draw no random numbers."""
-
-    def _log(self) -> None:
-        """A mean loss over restarts would say little."""
+        return NormalEquations(jacobian.gauss_newton(), precision, descent), jacobian, residuals

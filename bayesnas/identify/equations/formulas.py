@@ -9,7 +9,7 @@ from sympy.printing.str import StrPrinter
 from torch import Tensor
 
 from bayesnas.identify.equations.monomials import Monomials
-from bayesnas.identify.equations.networks import UNUSED, Networks, units_of
+from bayesnas.identify.equations.networks import UNUSED, MathNets, units_of
 from bayesnas.identify.equations.operations import OPERATIONS
 
 DIGITS = 6
@@ -20,7 +20,7 @@ _LATEX_ESCAPES = {ord(mark): f"\\{mark}" for mark in "#$%&_{}"} | {
 }
 
 
-def expression(network: Networks, monomials: Monomials) -> sympy.Expr:
+def expression(network: MathNets, monomials: Monomials) -> sympy.Expr:
     """Of the first network, with `DIGITS` digits in each number."""
     parts = [_polynomial(network.weight[0, 0], monomials)]
     for kind, weights in zip(network.kinds[0].tolist(), units_of(network.weight)[0], strict=True):

@@ -15,7 +15,7 @@ LEAST_RANGE = 0.1  # of an argument over the data
 Which = Tensor | slice
 
 
-class Networks(nn.Module):
+class MathNets(nn.Module):
     """`weight` is `[networks, polynomials, monomials]`.
 
     The first polynomial is added to the output as it is. Then come three for each unit, whose
@@ -73,7 +73,7 @@ class Networks(nn.Module):
         self.kinds[units] = UNUSED
         units_of(self.weight)[units], units_of(self.free)[units] = 0, False
 
-    def inherit(self, parents: list["Networks"]) -> None:
+    def inherit(self, parents: list["MathNets"]) -> None:
         """Make the first networks copies of `parents`, which are batches of one."""
         for index, parent in enumerate(parents):
             for name, value in parent.named_buffers():
@@ -90,8 +90,8 @@ class Networks(nn.Module):
         """Each network's weights and units."""
         return self.free.sum((1, 2)) + (self.kinds != UNUSED).sum(1)
 
-    def copy_of(self, which: list[int]) -> "Networks":
-        copy = Networks(len(which), self.kinds.shape[1], self.weight.shape[2])
+    def copy_of(self, which: list[int]) -> "MathNets":
+        copy = MathNets(len(which), self.kinds.shape[1], self.weight.shape[2])
         copy.load_state_dict({name: value[which] for name, value in self.state_dict().items()})
         return copy
 

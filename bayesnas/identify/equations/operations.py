@@ -13,7 +13,7 @@ TINY = 1e-100
 Slopes = tuple[Tensor, Tensor, Tensor]
 
 
-class Operation(NamedTuple):
+class UnitOperation(NamedTuple):
     name: str
     evaluate: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Slopes]]
     linear: tuple[int, ...]  # the polynomials that the value is linear in
@@ -48,9 +48,9 @@ def _hill(h: Tensor, p: Tensor, q: Tensor) -> tuple[Tensor, Slopes]:
 
 
 OPERATIONS = (
-    Operation("sin", _sin, (FIRST, SECOND)),
-    Operation("exp", _exp, (FIRST,)),
-    Operation("log", _log, (FIRST,)),
-    Operation("hill", _hill, (FIRST,)),
+    UnitOperation("sin", _sin, (FIRST, SECOND)),
+    UnitOperation("exp", _exp, (FIRST,)),
+    UnitOperation("log", _log, (FIRST,)),
+    UnitOperation("hill", _hill, (FIRST,)),
 )
 KINDS = {operation.name: kind for kind, operation in enumerate(OPERATIONS)}

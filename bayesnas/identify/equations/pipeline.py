@@ -10,15 +10,13 @@ import sympy
 import torch
 from torch import Tensor
 
-from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
-from bayesnas.identify.equations.fitting import Rows
 from bayesnas.identify.equations.formulas import as_latex, as_text, expression
 from bayesnas.identify.equations.problem import Problem
 from bayesnas.identify.equations.restarts import Candidate, Restarts
+from bayesnas.identify.equations.rows import Rows
 from bayesnas.identify.equations.settings import Equations
-from bayesnas.identify.settings import IdentifyCommand, Source
-from bayesnas.settings import Training
+from bayesnas.identify.settings import IdentifyCommand, TableSource
 
 
 @dataclass
@@ -49,7 +47,7 @@ def identify_equations(
     inputs: Sequence[str],
     outputs: Sequence[str],
     *,
-    validation: float = Source.validation,
+    validation: float = TableSource.validation,
     seed: int = 0,
     **settings: Any,
 ) -> dict[str, Equation]:
@@ -61,15 +59,13 @@ def identify_equations(
         settings: those of `Equations`.
     """
     command = IdentifyCommand(
-        dataset=Source(validation=validation), seed=seed, equations=Equations(**settings)
+        dataset=TableSource(validation=validation), seed=seed, equations=Equations(**settings)
     )
     problem = Problem.of(table, inputs, outputs, command.equations)
-    return solve(problem, command, Hardware(Training(device="cpu")), Observer())
+    return solve(problem, command, Observer())
 
 
-def solve(
-    problem: Problem, settings: IdentifyCommand, hardware: Hardware, observer: Observer
-) -> dict[str, Equation]:
+def solve(problem: Problem, settings: IdentifyCommand, observer: Observer) -> dict[str, Equation]:
     count = problem.features.shape[1]
     train, held_out = split(count, settings.dataset.validation, settings.seed)
     equations = {}
@@ -81,8 +77,7 @@ def solve(
             rows.part(held_out),
             problem.monomials,
             settings.equations,
-            hardware,
-            _Stopper(observer),
+            observer,
             torch.Generator().manual_seed(settings.seed),
         ).run(problem.families)
         best = candidates[0]
@@ -105,16 +100,6 @@ def split(count: int, validation: float, seed: int) -> tuple[Tensor, Tensor]:
     order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
     held = min(max(round(validation * count), 2), count - 2)
     return order[held:], order[:held]
-
-
-class _Stopper(Observer):
-    """Passes on only a request to stop. A fit takes seconds, so it has no checkpoint."""
-
-    def __init__(self, observer: Observer) -> None:
-        self.observer = observer
-
-    def progress(self, step: int, total: int) -> None:
-        self.stop_requested = self.observer.stop_requested
 
 
 def _alternatives(candidates: list[Candidate]) -> list[tuple[int, float]]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from bayesnas.bayes.groups import Groups
 from bayesnas.bayes.priors import CEILING, Prior
 from bayesnas.bayes.updates import in_series
-from bayesnas.identify.equations.networks import Networks, units_of
+from bayesnas.identify.equations.networks import MathNets, units_of
 from bayesnas.identify.equations.operations import ARGUMENT, FIRST, KINDS
 
 
@@ -17,7 +17,7 @@ class DependentPrior(Prior):
     of the argument precede those that multiply the result. A pinned weight is always on.
     """
 
-    def __init__(self, networks: Networks) -> None:
+    def __init__(self, networks: MathNets) -> None:
         shape = networks.weight.shape
         super().__init__(Groups.spanning(shape), Groups.spanning(shape, [2]))
         self._pinned = units_of(~networks.free & (networks.weight != 0))[:, :, ARGUMENT].any(2)
@@ -44,7 +44,7 @@ class DependentPrior(Prior):
         return torch.cat([ruled.flatten(), super().variance(switch)[elements.numel() :]])
 
 
-def prior_for(networks: Networks) -> Prior:
+def prior_for(networks: MathNets) -> Prior:
     """Hill networks have the single prior."""
     hill = (networks.kinds == KINDS["hill"]).any()
     prior = Prior(Groups.spanning(networks.weight.shape)) if hill else DependentPrior(networks)

@@ -7,16 +7,17 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.observer import CycleReport, Observer
-from bayesnas.identify.equations.cycle import EquationCycle, broad_variance
-from bayesnas.identify.equations.fitting import Fitter, Rows
+from bayesnas.engine.cycle import Cycle
+from bayesnas.engine.observer import Observer
+from bayesnas.identify.equations.fitting import EquationFitter
 from bayesnas.identify.equations.monomials import Monomials
-from bayesnas.identify.equations.networks import UNUSED, Networks
+from bayesnas.identify.equations.networks import UNUSED, MathNets
 from bayesnas.identify.equations.operations import OPERATIONS
+from bayesnas.identify.equations.prior import prior_for
+from bayesnas.identify.equations.pruning import EquationTerms, Tempering, broad_variance
+from bayesnas.identify.equations.rows import Rows
 from bayesnas.identify.equations.settings import Equations
-from bayesnas.identify.equations.starts import Starts
-from bayesnas.settings import Pruning
+from bayesnas.identify.equations.unit_draws import UnitDraws
 
 SEARCH_ROWS, REFINING_ROWS = 500, 20_000
 STEPS_A_UNIT, STEPS_A_CYCLE, LAST_STEPS = 12, 4, 12
@@ -29,7 +30,7 @@ DEGREE_COST = 0.1  # in weights: of two equal fits, the one of lower degree wins
 
 @dataclass
 class Candidate:
-    network: Networks  # a batch of one
+    network: MathNets  # a batch of one
     error: float  # the mean squared error on the held-out rows
     score: float  # lower is better
     variances: Tensor  # `[cycles, polynomials, monomials]`, zero once pruned
@@ -48,7 +49,6 @@ class Restarts:
     held_out: Rows
     monomials: Monomials
     settings: Equations
-    hardware: Hardware
     observer: Observer
     generator: torch.Generator
 
@@ -70,7 +70,7 @@ class Restarts:
 
     def _polynomials(self) -> list[Candidate]:
         plans = list(product(range(1, self.settings.degree + 1), HEATS)) * POLYNOMIAL_TRIES
-        networks = Networks(len(plans), 0, len(self.monomials))
+        networks = MathNets(len(plans), 0, len(self.monomials))
         for index, (degree, _) in enumerate(plans):
             networks.free[index, 0] = self.monomials.degrees <= degree
         fitter = self._fitter(networks, self.train.compressed())
@@ -79,7 +79,7 @@ class Restarts:
     def _with_units(self, operations: list[str], parents: list[Candidate]) -> list[Candidate]:
         """Half the restarts begin with all but one of the units of some of `parents`."""
         settings, count = self.settings, self.settings.restarts
-        networks = Networks(count, settings.units, len(self.monomials))
+        networks = MathNets(count, settings.units, len(self.monomials))
         units = 1 + self._spread(count, settings.units)
         if parents:
             heirs = count // 2
@@ -91,14 +91,14 @@ class Restarts:
         degrees = self._spread(count, 1 + settings.degree).clamp(min=1)
         networks.free[:, 0] |= self.monomials.degrees <= degrees[:, None]
         fitter = self._fitter(networks, self.train.part(slice(SEARCH_ROWS)))
-        starts = Starts(fitter, self.monomials, self.generator)
+        draws = UnitDraws(fitter, self.monomials, self.generator)
         for unit in range(settings.units):
             self._loosen(fitter)
             for index, kind in enumerate(self._spread(count, len(operations)).tolist()):
                 if unit < units[index] and networks.kinds[index, unit] == UNUSED:
-                    starts.add(index, unit, operations[kind])
+                    draws.add(index, unit, operations[kind])
             self._loosen(fitter)
-            fitter.train(fitter.step + STEPS_A_UNIT)
+            fitter.fit(STEPS_A_UNIT)
         return self._prune(fitter, [HEATS[heat] for heat in self._spread(count, len(HEATS))])
 
     def _refined(self, finalists: list[Candidate]) -> list[Candidate]:
@@ -106,13 +106,13 @@ class Restarts:
         if not finalists:
             return []
         plans = list(product(finalists, range(self.settings.degree + 1)))
-        networks = Networks(len(plans), self.settings.units, len(self.monomials))
+        networks = MathNets(len(plans), self.settings.units, len(self.monomials))
         networks.inherit([finalist.network for finalist, _ in plans])
         for index, (_, degree) in enumerate(plans):
             networks.free[index, 0] |= self.monomials.degrees <= degree
         fitter = self._fitter(networks, self.train.part(slice(REFINING_ROWS)))
         self._loosen(fitter)
-        fitter.train(STEPS_A_UNIT)
+        fitter.fit(STEPS_A_UNIT)
         return self._prune(fitter, [1.0] * len(plans))
 
     def _on_all_rows(self, chosen: Candidate) -> Candidate:
@@ -121,26 +121,26 @@ class Restarts:
             return chosen
         fitter = self._fitter(network, self.train)
         self._loosen(fitter)
-        fitter.train(LAST_STEPS)
+        fitter.fit(LAST_STEPS)
         error = float(self.held_out.errors(network))
         return replace(chosen, network=network, error=error) if math.isfinite(error) else chosen
 
-    def _prune(self, fitter: Fitter, heats: list[float]) -> list[Candidate]:
+    def _prune(self, fitter: EquationFitter, heats: list[float]) -> list[Candidate]:
         networks, cycles = fitter.networks, self.settings.cycles
         # Where terms can stand in for each other, chance and a lower degree break the tie.
         chance = torch.randn(networks.weight.shape, generator=self.generator, dtype=torch.float64)
         variance = broad_variance(fitter) * (chance - self.monomials.degrees).exp()
         least = self.least * torch.tensor(heats, dtype=torch.float64)
-        cycle = EquationCycle(fitter, variance, least, Pruning(cycles=cycles, warmup=0))
-        history = []
-
-        def record(report: CycleReport) -> None:
-            variance = (report.variance * report.alive)[: networks.weight.numel()]
-            history.append(variance.view_as(networks.weight))
-
-        cycle.run(record, until=fitter.step + cycles * STEPS_A_CYCLE, since=fitter.step)
+        prior = prior_for(networks)
+        policy = Tempering(fitter, prior, variance, least)
+        parts = EquationTerms(fitter, policy)
+        cycle = Cycle(prior, parts, policy, cycles, fit=lambda _: fitter.fit(STEPS_A_CYCLE))
+        history = [
+            (report.variance * report.alive)[: networks.weight.numel()].view_as(networks.weight)
+            for report in cycle.run()
+        ]
         self._loosen(fitter)
-        fitter.train(fitter.step + LAST_STEPS)
+        fitter.fit(LAST_STEPS)
         errors = self.held_out.errors(networks)
         scores = self._scores(networks, errors)
         variances = torch.stack(history, 1)
@@ -149,7 +149,7 @@ class Restarts:
             for n in range(len(networks))
         ]
 
-    def _scores(self, networks: Networks, errors: Tensor) -> Tensor:
+    def _scores(self, networks: MathNets, errors: Tensor) -> Tensor:
         """The Bayesian information criterion on the held-out rows.
 
         Below the tolerance a lower error counts for little, and no longer grows with the rows.
@@ -162,12 +162,10 @@ class Restarts:
             networks.imitating(self.train.features[:, :SEARCH_ROWS]), torch.inf
         )
 
-    def _fitter(self, networks: Networks, rows: Rows) -> Fitter:
-        fitter = Fitter(networks, rows, Pruning(), self.hardware)
-        fitter.observer = self.observer
-        return fitter
+    def _fitter(self, networks: MathNets, rows: Rows) -> EquationFitter:
+        return EquationFitter(networks, rows, self.observer)
 
-    def _loosen(self, fitter: Fitter) -> None:
+    def _loosen(self, fitter: EquationFitter) -> None:
         fitter.penalise(self.least / broad_variance(fitter))
         fitter.solve_linear()
 

@@ -6,19 +6,21 @@ The loss has a minimum near every alias of a frequency, and descent finds only t
 import torch
 from torch import Tensor
 
-from bayesnas.identify.batched import scaled_cholesky
-from bayesnas.identify.equations.fitting import Fitter
+from bayesnas.identify.equations.fitting import EquationFitter
 from bayesnas.identify.equations.monomials import Monomials
 from bayesnas.identify.equations.networks import Jacobian, units_of
 from bayesnas.identify.equations.operations import ARGUMENT, FIRST, KINDS, OPERATIONS, SECOND
+from bayesnas.identify.linear_algebra import scaled_cholesky
 
 DRAWS = {"sin": 1536, "exp": 256, "log": 256, "hill": 256}
 # The range of an argument's standard deviation over the data.
 SPREADS = {"sin": (0.4, 30.0), "exp": (0.2, 8.0)}
 
 
-class Starts:
-    def __init__(self, fitter: Fitter, monomials: Monomials, generator: torch.Generator) -> None:
+class UnitDraws:
+    def __init__(
+        self, fitter: EquationFitter, monomials: Monomials, generator: torch.Generator
+    ) -> None:
         self.fitter, self.monomials, self.generator = fitter, monomials, generator
         self.features = fitter.rows.features
         self.elaborate = 0  # 1 while draws may involve more than one input

@@ -1,18 +1,14 @@
-"""The Bayesian cycle on many networks at once, with a group for each lag and hidden unit."""
+"""The cycle's parts and policy for many networks at once: a group for each lag and hidden unit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from bayesnas.bayes.budget import Controller
 from bayesnas.bayes.groups import Groups
 from bayesnas.bayes.priors import Prior
-from bayesnas.engine.cycle import Sample
-from bayesnas.engine.observer import State
-from bayesnas.identify.batched import WeightCycle, irreplaceable_curvature
-from bayesnas.identify.dynamics.fitting import Fitter
-from bayesnas.settings import Pruning
+from bayesnas.identify.dynamics.fitting import SimulationFitter
+from bayesnas.identify.linear_algebra import irreplaceable_curvature
 
 # A group goes when its prior variance is this share of its squared standard error.
 NEGLIGIBLE = 0.01
@@ -21,44 +17,49 @@ NEGLIGIBLE = 0.01
 AGEING, LEAST_FIRST_VARIANCE = 6, 1e-3
 
 
-class Evidence(Controller):
+class LagEvidence:
     """There is no budget: the curvature comes tempered, and a group stays if the data need it."""
 
-    def __init__(self, prior: Prior, weight: Tensor) -> None:
-        super().__init__(prior, [], prior.sum(torch.ones_like(weight)))
-        self._weight = weight
+    def __init__(self, prior: Prior) -> None:
+        self.prior = prior
 
-    def decide(self, curvature: Tensor, progress: float) -> Tensor:
-        prior = self.prior
-        prior.update(self._weight, curvature, 1.0)
-        return prior.variance() * prior.sum(curvature) > NEGLIGIBLE
+    def decide(self, values: Tensor, curvature: Tensor, progress: float) -> Tensor:
+        self.prior.update(values, curvature, 1.0)
+        return self.prior.variance() * self.prior.sum(curvature) > NEGLIGIBLE
+
+    def met(self) -> bool:
+        return True
 
 
-class DynamicsCycle(WeightCycle):
-    def __init__(self, fitter: Fitter, ages: Sequence[int], settings: Pruning) -> None:
+class LagsAndUnits:
+    """The groups of every network, and their prior. A pruned weight is a zero."""
+
+    def __init__(
+        self, fitter: SimulationFitter, ages: Sequence[int], seed: Callable[..., None]
+    ) -> None:
         """`ages` has the lag of each regressor that is an output, and 1 for the others."""
-        self.fitter, self.networks = fitter, fitter.networks
+        self.fitter, self.networks, self._seed = fitter, fitter.networks, seed
         groups = fitter.simulator.stepper.groups()
         numbers = groups + (groups.max() + 1) * torch.arange(len(fitter.folds))[:, None]
-        super().__init__(fitter, Prior(Groups(numbers)).double(), settings)
-        self.controller = Evidence(self.prior, self.networks.weight)
+        self.prior = Prior(Groups(numbers)).double()
         first = (torch.tensor(ages).double() ** -AGEING).clamp(min=LEAST_FIRST_VARIANCE)
         self.prior.switch.view(len(numbers), -1)[:, : len(ages)] = first
-        self.remove([])
+        self.cut(0)
 
-    def curvature(self, batches: Sample) -> Tensor:
+    def values(self) -> Tensor:
+        return self.networks.weight
+
+    def curvature(self, cycle: int) -> Tensor:
         """Neighbouring lags are near collinear, so only the curvature counts that is left once the
         other weights have made up for a change, as far as their prior lets them.
         """
-        local = self.fitter.quadratic()
+        self._seed(3, cycle)
+        local = self.fitter.quadratic(self.fitter.dynamics.horizon)
         prior = self.networks.variance.gather(1, local.chosen)
         curvature = local.curvature * prior.sqrt()[:, None] * prior.sqrt()[:, :, None]
         left = (irreplaceable_curvature(curvature, torch.ones_like(prior)) / prior).nan_to_num(0, 0)
         return torch.zeros_like(self.values()).scatter(1, local.chosen, left)
 
-    def remove(self, batches: Sample) -> None:
+    def cut(self, cycle: int) -> None:
         self.networks.variance.copy_(self.prior.element_variance())
         self.networks.weight.mul_(self.networks.variance > 0)
-
-    def reshape(self, state: State) -> None:
-        """Pruned weights are zeros, so no shape changes."""

@@ -1,32 +1,9 @@
-"""What the tasks share: the cycle on a batch of small networks, and its linear algebra."""
-
-from typing import cast
+"""Factors and inverses of many small, badly scaled Gauss-Newton matrices."""
 
 import torch
 from torch import Tensor
 
-from bayesnas.bayes.priors import Prior
-from bayesnas.engine.cycle import Cycle, Prunable
-from bayesnas.engine.trainer import Trainer
-from bayesnas.settings import Pruning
-
 JITTER = 1e-13  # of a matrix scaled to a unit diagonal
-
-
-class WeightCycle(Cycle):
-    """The prior is on the model's `weight`, and the trainer's steps include the penalty."""
-
-    def __init__(self, trainer: Trainer, prior: Prior, settings: Pruning) -> None:
-        super().__init__(trainer, cast(Prunable, self), prior, [], settings)
-
-    def values(self) -> Tensor:
-        return cast(Tensor, self.trainer.model.weight)
-
-    def fold(self) -> None:
-        """There are no gates to fold."""
-
-    def shrink(self, prior: Prior) -> None:
-        """The penalty needs no step of its own."""
 
 
 def scaled_cholesky(matrix: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
