@@ -1,7 +1,11 @@
 """`python -m bayesnas.identify`"""
 
+import sys
+
+from bayesnas.identify.column_names import with_names_quoted
 from bayesnas.identify.settings import IdentifyCommand
 from bayesnas.runs.command import main
 
 if __name__ == "__main__":
+    sys.argv[1:] = map(with_names_quoted, sys.argv[1:])
     main("identify", IdentifyCommand)

@@ -20,6 +20,12 @@ class TableSource(Checked):
     validation: float = setting(
         0.2, "the share of rows held out to choose among restarts", above=0, below=1
     )
+    encoding: str = setting("utf-8", "a text file's encoding, such as cp1252 or utf-16")
+    decimal: str | None = setting(
+        None,
+        "the decimal mark, where numbers have thousands separators",
+        choices=("point", "comma"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

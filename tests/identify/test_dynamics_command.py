@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
+from bayesnas.identify.simulation_table import read_runs
 from bayesnas.runs.monitor import Monitor
 from tests.commands.cli import command, refusal
 from tests.identify.test_dynamics import system
@@ -66,6 +67,17 @@ def test_a_stopped_run_resumes_to_the_same_result(folder):
     assert command("identify", *arguments(folder, "again")) == 0
     assert "Resuming" in (folder / "again/log.txt").read_text()
     assert len({(folder / run / "simulation.csv").read_text() for run in ("run", "again")}) == 1
+
+
+def test_a_windows_file_with_odd_names_is_read_and_the_names_stay_text(tmp_path):
+    table = pd.DataFrame(system(160)).rename(columns={"u": "Temp (°C)", "y": "=1+1"})
+    table.to_csv(tmp_path / "plant.csv", sep=";", decimal=",", encoding="cp1252", index=False)
+    odd = "inputs=[Temp (°C)]", "outputs=[=1+1]", "dataset.encoding=cp1252", "dynamics.cycles=1"
+    assert command("identify", *arguments(tmp_path, "run"), *odd) == 0
+    written = pd.read_csv(tmp_path / "run/simulation.csv")
+    assert set(written["output"]) == {"'=1+1"}
+    np.testing.assert_allclose(written["measured"], table["=1+1"][120:])
+    assert [name for name, _ in read_runs(tmp_path / "run")] == ["=1+1"]
 
 
 def test_mistakes_get_one_line_and_no_folder(folder, capsys):

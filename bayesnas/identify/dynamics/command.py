@@ -11,13 +11,13 @@ from bayesnas.identify.dynamics.export import export_step
 from bayesnas.identify.dynamics.pipeline import Identification
 from bayesnas.identify.dynamics.result import DynamicsResult
 from bayesnas.identify.settings import IdentifyCommand
-from bayesnas.identify.table import fingerprint, read_table
+from bayesnas.identify.simulation_table import SIMULATION, as_csv, read_runs
+from bayesnas.identify.table import fingerprint, read_columns
 from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.summary import Summary
 from bayesnas.settings import Training
 
-SIMULATION = "simulation.csv"
 MOST_PANELS = 12
 
 
@@ -26,8 +26,7 @@ def run(settings: IdentifyCommand) -> None:
         raise UserError("task=dynamics reads a CSV or MAT file of yours: set dataset.path=FILE.")
     dynamics = settings.dynamics
     names = [*settings.inputs, *settings.outputs, *dynamics.test_inputs, *dynamics.test_outputs]
-    # One by one, because records may differ in length.
-    table = {name: read_table(settings.dataset.path, [name])[name] for name in names}
+    table = read_columns(settings.dataset, names, ragged=True)  # records may differ in length
     hardware = Hardware(Training(device="cpu"))
     identification = Identification(table, settings, hardware)
     folder = RunFolder("identify", settings, fingerprint(table))
@@ -36,7 +35,7 @@ def run(settings: IdentifyCommand) -> None:
         columns = identification.inputs, identification.outputs
         folder.write("model.pt2", export_step(found.model, *columns))
         if found.tests:
-            folder.write(SIMULATION, _as_table(found).to_csv(index=False).encode())
+            folder.write(SIMULATION, as_csv(_as_table(found)))
         return {
             "rmse": found.rmse,
             "tests": {
@@ -88,8 +87,7 @@ def _summarise(folder: RunFolder, result: Result) -> Summary:
 
 
 def _draw(folder: RunFolder) -> Figure:
-    table = pd.read_csv(folder.path / SIMULATION, converters={"output": str})
-    runs = list(table.groupby("output", sort=False))[:MOST_PANELS]
+    runs = read_runs(folder.path)[:MOST_PANELS]
     figure = Figure(figsize=(10, 0.6 + 2.8 * len(runs)), layout="constrained")
     for index, (name, run) in enumerate(runs, 1):
         axes = figure.add_subplot(len(runs), 1, index)
@@ -97,6 +95,6 @@ def _draw(folder: RunFolder) -> Figure:
         axes.plot(run["row"], run["simulated"], label="simulated")
         axes.fill_between(run["row"], run["lower"], run["upper"], alpha=0.25, label="95% band")
         axes.set_xlabel("row")
-        axes.set_ylabel(str(name), parse_math=False)
+        axes.set_ylabel(name, parse_math=False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure

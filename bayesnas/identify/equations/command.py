@@ -11,7 +11,7 @@ from bayesnas.identify.equations.examples import EXAMPLES, Example, simulate
 from bayesnas.identify.equations.pipeline import Equation, solve
 from bayesnas.identify.equations.problem import Problem
 from bayesnas.identify.settings import IdentifyCommand
-from bayesnas.identify.table import fingerprint, read_table
+from bayesnas.identify.table import fingerprint, read_columns
 from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.summary import Summary
@@ -35,7 +35,7 @@ def _data(settings: IdentifyCommand) -> Example:
     source, space = settings.dataset, settings.equations.space
     if source.path is not None:
         names = [*settings.inputs, *settings.outputs, *([space] if space else [])]
-        return Example(read_table(source.path, names), settings.inputs, settings.outputs, space)
+        return Example(read_columns(source, names), settings.inputs, settings.outputs, space)
     if source.name is None:
         known = ", ".join(EXAMPLES)
         raise UserError(f"Set dataset.path= to your table, or dataset.name= to one of {known}.")
