@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+import sympy
 import torch
 
 from bayesnas.engine.observer import Observer
@@ -66,6 +67,65 @@ def test_each_operation_is_found(truth, values):
 def test_the_units_of_the_data_do_not_matter():
     found = find(1e9 * np.sin(3 * X) + 1e8 * Y, x=1e-6 * X, y=1e4 * Y)
     assert coefficient_error(found.text, "1e9*sin(3e6*x) + 1e4*y") < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("middle", "reach", "law", "settings"),
+    [
+        (2010, 10, "0.5*(x - 2010)**2 + 3", {"operations": []}),
+        (1.7e9, 1800, "(x - 1700000000)/1800 + y", {"operations": []}),
+        (300, 5, "0.1*(x - 301.3)**2 + 0.01*(x - 301.3)**3", {"operations": []}),
+        (2010, 2, "sin(3.1*(x - 2010))", {"operations": ["sin"], "units": 1, "rounds": 1}),
+        (30, 10, "(x - 30.123456)**3/7", {"operations": []}),
+    ],
+    ids=["years", "unix time", "kelvin", "a season", "terms that cancel"],
+)
+def test_the_printed_formula_is_accurate_and_has_the_reported_error(middle, reach, law, settings):
+    x, (_, held_out) = middle + reach * X / 2, split(200, 0.2, 0)
+    f = sympy.lambdify("x,y", sympy.sympify(law))(x, Y)
+    found = find(f, x=x, **settings)
+    errors = sympy.lambdify("x,y", sympy.sympify(found.text))(x, Y) - f
+    assert np.sqrt(np.mean(errors[held_out] ** 2)) == pytest.approx(found.error, 1e-3, 1e-12)
+    assert abs(errors).max() < 1e-4 * f.std()
+
+
+def test_an_input_far_from_zero_is_shifted_only_if_that_is_shorter():
+    x = 300 + X
+    assert find(0.287 * x * Y, x=x, operations=[]).text == "0.287*x*y"
+    assert find(2 * (x - 300) ** 2, x=x, operations=[]).text == "2*(x - 300)**2"
+
+
+@pytest.mark.parametrize("column", ["f", "x"])
+@pytest.mark.parametrize("noise", [0, 0.02])
+def test_outliers_are_left_out_and_listed(column, noise):
+    table = {"x": X.copy(), "f": 2 * X + Y + np.random.default_rng(1).normal(0, noise, 200)}
+    train, held_out = split(200, 0.2, 0)
+    rows = sorted([int(train[0]), int(train[1]), int(held_out[0])])
+    table[column][rows] = 9999, -40, 999
+    found = find(**table, operations=[])
+    assert coefficient_error(found.text, "2*x + y") < 0.005
+    assert found.outliers == [row + 1 for row in rows]
+    assert found.error == pytest.approx(noise, rel=0.3, abs=1e-9)
+
+
+def test_an_outlier_smaller_than_the_signal_is_found_by_the_equation():
+    f = np.sin(4 * X) + 0.8 * (np.arange(200) == split(200, 0.2, 0)[0][0].item())
+    found = find(f, operations=["sin"], units=1, rounds=1)
+    assert found.text == "sin(4*x)" and len(found.outliers) == 1
+
+
+def test_a_steep_tail_and_noise_that_grows_are_no_outliers():
+    found = find(np.exp(6 * X), operations=["exp"], units=1, rounds=1)
+    assert found.text == "exp(6*x)" and not found.outliers
+    noisy = X**3 * np.random.default_rng(1).normal(1, 0.05, 200)
+    assert not find(noisy, operations=[]).outliers
+
+
+def test_a_fit_that_an_outlier_ruins_is_not_called_good():
+    f = 2 * X + Y
+    f[split(200, 0.2, 0)[0][0]] = 9999
+    found = find(f, operations=[], outliers=False)
+    assert found.unexplained > 0.9 and not found.outliers
 
 
 def test_noise_alone_gives_no_term():

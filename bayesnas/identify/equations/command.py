@@ -18,7 +18,7 @@ from bayesnas.runs.summary import Summary
 from bayesnas.settings import Training
 
 POOR_FIT = 0.5  # of an output's standard deviation
-MOST_PANELS = 12
+MOST_PANELS, MOST_LISTED = 12, 10
 
 
 def run(settings: IdentifyCommand) -> None:
@@ -52,6 +52,7 @@ def _store(found: dict[str, Equation]) -> Result:
         "unexplained": "unexplained",
         "stencils": "stencils",
         "alternatives": "alternatives",
+        "outliers": "outliers",
     }
     return {
         key: {output: getattr(equation, name) for output, equation in found.items()}
@@ -69,6 +70,10 @@ def _summarise(result: Result) -> Summary:
     for name, stencils in result["stencils"].items():
         for field, weights in stencils.items():
             facts[f"stencil of {name} on {field}"] = ", ".join(f"{x:.6g}" for x in weights)
+    for name, lines in result.get("outliers", {}).items():  # version 0.1 looked for none
+        if lines:
+            listed = ", ".join(map(str, lines[:MOST_LISTED])) + ", ..." * (len(lines) > MOST_LISTED)
+            facts[f"outliers of {name}"] = f"{len(lines):,} left out, in data rows {listed}"
     advice = "`sympy.sympify` reads the `equations` in result.json."
     if poor := [name for name, share in shares.items() if share > POOR_FIT]:
         advice += (

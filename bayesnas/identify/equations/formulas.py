@@ -3,8 +3,11 @@
 import builtins
 import keyword
 import re
+from collections.abc import Sequence
 
+import numpy as np
 import sympy
+import torch
 from sympy.printing.str import StrPrinter
 from torch import Tensor
 
@@ -12,7 +15,7 @@ from bayesnas.identify.equations.monomials import Monomials
 from bayesnas.identify.equations.networks import UNUSED, MathNets, units_of
 from bayesnas.identify.equations.operations import OPERATIONS
 
-DIGITS = 6
+DIGITS, MOST_DIGITS = 6, 15  # SymPy prints no more of a float64
 _LATEX_ESCAPES = {ord(mark): f"\\{mark}" for mark in "#$%&_{}"} | {
     ord("\\"): r"\textbackslash{}",
     ord("^"): r"\^{}",
@@ -20,27 +23,27 @@ _LATEX_ESCAPES = {ord(mark): f"\\{mark}" for mark in "#$%&_{}"} | {
 }
 
 
-def expression(network: MathNets, monomials: Monomials) -> sympy.Expr:
-    """Of the first network, with `DIGITS` digits in each number."""
-    parts = [_polynomial(network.weight[0, 0], monomials)]
+def expression(network: MathNets, monomials: Monomials, digits: int = DIGITS) -> sympy.Expr:
+    """Of the first network, with `digits` digits in each number."""
+    parts = [_polynomial(network.weight[0, 0], monomials, digits)]
     for kind, weights in zip(network.kinds[0].tolist(), units_of(network.weight)[0], strict=True):
         if kind == UNUSED:
             continue
         if (name := OPERATIONS[kind].name) == "hill":
-            parts.append(_hill(weights, monomials))
+            parts.append(_hill(weights, monomials, digits))
             continue
-        h, p, q = (_polynomial(polynomial, monomials) for polynomial in weights)
+        h, p, q = (_polynomial(polynomial, monomials, digits) for polynomial in weights)
         for factor, function in [(p, getattr(sympy, name)), (q, sympy.cos)]:
             parts += [term * function(h) for term in sympy.Add.make_args(factor)]
     return sympy.Add(*parts)
 
 
-def _polynomial(weights: Tensor, monomials: Monomials) -> sympy.Expr:
+def _polynomial(weights: Tensor, monomials: Monomials, digits: int) -> sympy.Expr:
     present = weights.nonzero().flatten().tolist()
-    return sympy.Add(*(number(float(weights[n])) * monomials.symbolic(n) for n in present))
+    return sympy.Add(*(_number(float(weights[n]), digits) * monomials.symbolic(n) for n in present))
 
 
-def _hill(weights: Tensor, monomials: Monomials) -> sympy.Expr:
+def _hill(weights: Tensor, monomials: Monomials, digits: int) -> sympy.Expr:
     """In the usual form `a / (K + x^n)` if it has one input, which is never negative."""
     argument, height, exponent = weights[0], weights[1], 1 + float(weights[2, 0])
     present = argument.nonzero().flatten().tolist()
@@ -48,16 +51,24 @@ def _hill(weights: Tensor, monomials: Monomials) -> sympy.Expr:
     if len(present) == 1 and 1e-100 < constant < 1e100:
         base = monomials.symbolic(present[0])
     else:
-        base, constant = sympy.Abs(_polynomial(argument, monomials), evaluate=False), 1.0
-    terms = sympy.Add.make_args(_polynomial(height * constant, monomials))
-    return sympy.Add(*(term / (number(constant) + base ** number(exponent)) for term in terms))
+        base, constant = sympy.Abs(_polynomial(argument, monomials, digits), evaluate=False), 1.0
+    terms = sympy.Add.make_args(_polynomial(height * constant, monomials, digits))
+    below = _number(constant, digits) + base ** _number(exponent, digits)
+    return sympy.Add(*(term / below for term in terms))
 
 
-def number(value: float) -> sympy.Expr:
-    rounded = float(f"{value:.{DIGITS}g}")
-    if rounded.is_integer() and abs(rounded) < 10**DIGITS:
+def _number(value: float, digits: int) -> sympy.Expr:
+    rounded = float(f"{value:.{digits}g}")
+    if rounded.is_integer() and abs(rounded) < 10**digits:
         return sympy.Integer(rounded)
     return sympy.Float(rounded)
+
+
+def values_of(formula: sympy.Expr, symbols: Sequence[sympy.Symbol], inputs: Tensor) -> Tensor:
+    """At `[inputs, rows]`, with the digits that `as_text` prints."""
+    with np.errstate(all="ignore"):
+        values = sympy.lambdify(symbols, formula, "numpy", dummify=True)(*inputs.numpy())
+    return torch.as_tensor(values, dtype=torch.float64).expand(inputs.shape[1:])
 
 
 class _Printer(StrPrinter):

@@ -25,6 +25,7 @@ class Problem:
     targets: dict[str, Tensor]
     families: list[list[str]]  # the operations of each batch of restarts
     grid: Grid | None
+    rows: np.ndarray  # of the table
 
     @staticmethod
     def of(
@@ -54,7 +55,7 @@ class Problem:
         features = monomials(torch.tensor(np.stack(list(given.values()))))
         targets = {name: torch.tensor(columns[name][rows]) for name in outputs}
         negative = [name for name in inputs if given[name].min() < 0]
-        return Problem(monomials, features, targets, _families(settings, negative), grid)
+        return Problem(monomials, features, targets, _families(settings, negative), grid, rows)
 
 
 def _columns(

@@ -30,6 +30,7 @@ class Equations(Checked):
     tolerance: float = setting(
         1e-4, "a term must explain this share of the output's spread", least=1e-7, below=1
     )
+    outliers: bool = setting(True, "leave out, and list, lone rows that are far off the equation")
     space: str | None = setting(None, "for a PDE, the column of positions")
     stencil: int = setting(3, "for a PDE, the points in the stencil: 3, 5 or 7", least=3, most=7)
 
