@@ -7,6 +7,9 @@ from bayesnas.identify.settings import IdentifyCommand
 
 
 def run(settings: IdentifyCommand) -> None:
-    if settings.dataset.path is not None and not settings.outputs:
-        raise UserError("Name the columns to model, as in 'inputs=[x,y]' 'outputs=[dx,dy]'.")
+    if settings.dataset.path is not None and not settings.outputs and settings.time is None:
+        raise UserError(
+            "Name the columns to model, as in 'inputs=[x,y]' 'outputs=[dx,dy]', or for the "
+            "rates of states over time 'inputs=[x,y]' time=t."
+        )
     import_module(f"bayesnas.identify.{settings.task}.command").run(settings)

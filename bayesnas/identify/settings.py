@@ -44,11 +44,14 @@ class IdentifyCommand(Checked):
     outputs: list[str] = setting([], "the columns to model, as [dx,dy]")
     seed: int = setting(0, "the seed of the restarts and of examples", least=0, below=2**32)
     out: str | None = with_default(Command, "out", None)
+    time: str | None = setting(None, "the column of times, to find the rates of the inputs")
     equations: Equations = field(default_factory=Equations)
     dynamics: Dynamics = field(default_factory=Dynamics)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.time is not None and self.task != "equations":
+            raise UserError("time= is for task=equations: task=dynamics takes equal steps.")
         names = [*self.inputs, *self.outputs]
         if twice := [name for name in names if names.count(name) > 1]:
             raise UserError(f"The column {twice[0]} is named twice in inputs and outputs.")

@@ -14,7 +14,7 @@ from bayesnas.engine.observer import Observer
 from bayesnas.errors import Stopped, UserError
 from bayesnas.identify import identify_equations, simulate
 from bayesnas.identify.equations import command as equations_command
-from bayesnas.identify.equations.pipeline import split
+from bayesnas.identify.equations.rows import split
 from tests.commands.cli import command, python, refusal
 from tools.benchmarks.equations_systems import coefficient_error, load
 

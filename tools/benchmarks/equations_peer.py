@@ -12,8 +12,8 @@ import numpy as np
 import pysindy
 import sympy
 
-from bayesnas.identify.equations.pipeline import split
 from bayesnas.identify.equations.problem import Problem
+from bayesnas.identify.equations.rows import split
 from bayesnas.identify.equations.settings import Equations
 from bayesnas.identify.settings import TableSource
 
@@ -58,9 +58,9 @@ def identify(data, seed):
             for output, score, weights in zip(data.outputs, scores, fit.coef_, strict=True):
                 if score < best[output][0]:
                     best[output] = score, weights, terms
-    return {output: _formula(weights, terms) for output, (_, weights, terms) in best.items()}
+    return {output: formula(weights, terms) for output, (_, weights, terms) in best.items()}
 
 
-def _formula(weights, terms):
+def formula(weights, terms):
     pairs = zip(weights, terms, strict=True)
     return str(sum(w * sympy.sympify(term.replace(" ", "*")) for w, term in pairs if w))

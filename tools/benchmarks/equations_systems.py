@@ -44,6 +44,28 @@ UNSEEN = {
 }
 
 
+# The search from states alone was tuned on these, with seeds from 10 on.
+TUNED = {
+    "van_der_pol": Ode({"dx": "v", "dv": "2*v - 2*x**2*v - x"}, [0.5, 0.5], 20),
+    "pendulum": Ode({"dx": "v", "dv": "-0.2*v - 4*sin(x)"}, [2.4, 0.3], 20),
+    "lorenz": Ode(LORENZ, [-8.0, 7.0, 27.0], 10, 2000),
+}
+
+
+def measured_states(name, seed, noise):
+    """Columns with the time `t`, the states' names, and the true equation of each one's rate.
+
+    `noise` is a share of each state's standard deviation.
+    """
+    system, random = (TUNED | UNSEEN)[name], np.random.default_rng([seed, 1])
+    data = system.simulate(seed)
+    table = {"t": np.linspace(0, system.end, system.rows)}
+    for state in data.inputs:
+        values = data.columns[state]
+        table[state] = values + random.normal(0, noise * values.std(), len(values))
+    return table, data.inputs, {f"{state}'": system.rates[f"d{state}"] for state in data.inputs}
+
+
 def load(name, seed):
     """The data, and each output's true equation."""
     if name in UNSEEN:

@@ -8,9 +8,11 @@ from matplotlib.figure import Figure
 from bayesnas.engine.hardware import Hardware
 from bayesnas.errors import UserError
 from bayesnas.identify.equations.examples import EXAMPLES, Example, simulate
-from bayesnas.identify.equations.pipeline import Equation, solve
-from bayesnas.identify.equations.problem import Problem
+from bayesnas.identify.equations.integration import integrate
+from bayesnas.identify.equations.pipeline import Equation, pose, solve
+from bayesnas.identify.equations.rates import RateProblem
 from bayesnas.identify.settings import IdentifyCommand
+from bayesnas.identify.simulation_table import SIMULATION, as_csv, read_runs
 from bayesnas.identify.table import fingerprint, read_columns
 from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.folder import RunFolder
@@ -25,30 +27,41 @@ def run(settings: IdentifyCommand) -> None:
     data = _data(settings)
     equations = replace(settings.equations, space=data.space)
     settings = replace(settings, inputs=data.inputs, outputs=data.outputs, equations=equations)
-    problem = Problem.of(data.columns, data.inputs, data.outputs, equations)
+    problem = pose(data.columns, data.inputs, data.outputs, settings.time, equations)
     folder = RunFolder("identify", settings, fingerprint(data.columns))
     hardware = Hardware(Training(device="cpu"))
-    execute(folder, hardware, partial(solve, problem, settings), _store, _summarise)
+
+    def store(found: dict[str, Equation]) -> Result:
+        if not isinstance(problem, RateProblem):
+            return _as_result(found, "held_out_rmse")
+        rates = {name[:-1]: equation.expression for name, equation in found.items()}
+        folder.write(SIMULATION, as_csv(integrate(rates, problem.inputs, problem.trajectories)))
+        return _as_result(found, "rmse")
+
+    execute(folder, hardware, partial(solve, problem, settings), store, partial(_summarise, folder))
 
 
 def _data(settings: IdentifyCommand) -> Example:
     source, space = settings.dataset, settings.equations.space
     if source.path is not None:
-        names = [*settings.inputs, *settings.outputs, *([space] if space else [])]
+        names = [*settings.inputs, *([settings.time] if settings.time else settings.outputs)]
+        names += [space] if space else []
         return Example(read_columns(source, names), settings.inputs, settings.outputs, space)
     if source.name is None:
         known = ", ".join(EXAMPLES)
         raise UserError(f"Set dataset.path= to your table, or dataset.name= to one of {known}.")
+    if settings.time is not None:
+        raise UserError("time= names a column of your own table: set dataset.path=.")
     example = simulate(source.name, settings.seed)
     inputs, outputs = settings.inputs or example.inputs, settings.outputs or example.outputs
     return Example(example.columns, inputs, outputs, space or example.space)
 
 
-def _store(found: dict[str, Equation]) -> Result:
+def _as_result(found: dict[str, Equation], error: str) -> Result:
     keys = {
         "equations": "text",
         "latex": "latex",
-        "held_out_rmse": "error",
+        error: "error",
         "unexplained": "unexplained",
         "stencils": "stencils",
         "alternatives": "alternatives",
@@ -60,8 +73,10 @@ def _store(found: dict[str, Equation]) -> Result:
     }
 
 
-def _summarise(result: Result) -> Summary:
-    errors, shares = result["held_out_rmse"], result["unexplained"]
+def _summarise(folder: RunFolder, result: Result) -> Summary:
+    from_states = "rmse" in result
+    label = "RMSE" if from_states else "held-out RMSE"
+    errors, shares = result["rmse" if from_states else "held_out_rmse"], result["unexplained"]
     rows = [
         [name, f"{errors[name]:.3g}", f"{shares[name]:.2g}", text]
         for name, text in result["equations"].items()
@@ -80,15 +95,31 @@ def _summarise(result: Result) -> Summary:
             f"\nMuch of {', '.join(poor)} is unexplained. Unless that is noise, name more inputs, "
             "or raise equations.degree or equations.units."
         )
-    return Summary(
-        facts,
-        advice,
-        {"equations": [["output", "held-out RMSE", "over its spread", "SymPy"], *rows]},
-        {"error against size": partial(_draw_alternatives, result["alternatives"])},
+    table = [["output", label, "over its spread", "SymPy"], *rows]
+    summary = Summary(facts, advice, {"equations": table})
+    if from_states:
+        summary.figures["the equations beside the data"] = partial(_draw_simulation, folder)
+    summary.figures["error against size"] = partial(
+        _draw_alternatives, result["alternatives"], label
     )
+    return summary
 
 
-def _draw_alternatives(alternatives: dict[str, list[tuple[int, float]]]) -> Figure:
+def _draw_simulation(folder: RunFolder) -> Figure:
+    runs = read_runs(folder.path)[:MOST_PANELS]
+    figure = Figure(figsize=(10, 0.6 + 2.4 * len(runs)), layout="constrained")
+    for index, (name, run) in enumerate(runs, 1):
+        axes = figure.add_subplot(len(runs), 1, index)
+        (dots,) = axes.plot(run["time"], run["measured"], ".", color="0.6", markersize=2)
+        for _, own in run.groupby("trajectory"):
+            (line,) = axes.plot(own["time"], own["simulated"], "C0", linewidth=1)
+        axes.set_xlabel("time")
+        axes.set_ylabel(name, parse_math=False)
+    figure.legend([dots, line], ["measured", "simulated"], loc="outside upper center", ncols=2)
+    return figure
+
+
+def _draw_alternatives(alternatives: dict[str, list[tuple[int, float]]], label: str) -> Figure:
     names = list(alternatives)[:MOST_PANELS]
     columns = min(len(names), 3)
     rows = -(-len(names) // columns)
@@ -98,7 +129,7 @@ def _draw_alternatives(alternatives: dict[str, list[tuple[int, float]]]) -> Figu
         axes = figure.add_subplot(rows, columns, index)
         axes.plot(sizes[1:], errors[1:], ".", label="best restart of that size")
         axes.plot(sizes[0], errors[0], "*", markersize=12, label="chosen")
-        axes.set(xlabel="weights and units", ylabel="held-out RMSE")
+        axes.set(xlabel="weights and units", ylabel=label)
         axes.set_yscale("log" if min(errors) > 0 else "linear")
         axes.set_title(name, parse_math=False)
         axes.locator_params("x", integer=True)

@@ -29,9 +29,8 @@ class EquationFitter:
         self._solved = False
 
     def jacobian(self) -> Jacobian:
-        networks, features = self.networks, self.rows.features
-        _, slopes = networks.evaluate(networks.weight, slice(None), features)
-        return Jacobian(slopes, features, networks.free)
+        networks = self.networks
+        return self.rows.linearised(networks, networks.weight, slice(None), networks.free)[1]
 
     def solve_linear(self) -> None:
         """Give every network the best linear weights for its other ones."""
@@ -80,9 +79,8 @@ class EquationFitter:
         self, weight: Tensor, which: Which, mask: Tensor
     ) -> tuple[NormalEquations, Jacobian, Tensor]:
         """In the weights of `mask`. The last of the three is the residuals."""
-        outputs, slopes = self.networks.evaluate(weight, which, self.rows.features)
-        jacobian = Jacobian(slopes, self.rows.features, mask)
-        residuals, precision = self.rows.targets - outputs, jacobian.pack(self.precision[which])
+        residuals, jacobian = self.rows.linearised(self.networks, weight, which, mask)
+        precision = jacobian.pack(self.precision[which])
         descent = (residuals[:, None] @ jacobian.matrix.mT)[:, 0] / residuals.shape[1]
         descent -= precision * jacobian.pack(weight)
         return NormalEquations(jacobian.gauss_newton(), precision, descent), jacobian, residuals

@@ -86,10 +86,11 @@ def as_text(formula: sympy.Expr) -> str:
 
 
 def as_latex(output: str, formula: sympy.Expr) -> str:
-    left = sympy.Symbol(output)
+    left = sympy.Symbol(output.rstrip("'") or output)
     names = {
         symbol: rf"\text{{{symbol.name.translate(_LATEX_ESCAPES)}}}"
         for symbol in {left, *formula.free_symbols}
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)?", symbol.name)
     }
-    return " = ".join(sympy.latex(side, symbol_names=names) for side in (left, formula))
+    name, right = (sympy.latex(side, symbol_names=names) for side in (left, formula))
+    return f"{name}{output.removeprefix(left.name)} = {right}"

@@ -9,13 +9,39 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from bayesnas.identify.equations.monomials import Monomials
+from bayesnas.identify.equations.rows import Rows, split
+from bayesnas.identify.equations.search import FormulaSearch, FoundFormula
 
 FAR = 10.0  # times the usual error, or the usual range of an input
 LEAST_ERROR = 1e-3  # of the output's usual range; in exact data, a slight error is no outlier
 NEIGHBOURS = 10
 MOST_SHARE = 0.1  # of the rows. If more are far off, that is what the noise is like
+MOST_SEARCHES = 3  # for one output, until its outliers are settled
 SCREEN_ROWS, SCREEN_STEPS, ROWS_A_TERM = 2000, 20, 5
 MEDIAN_TO_DEVIATION = 1.4826  # of a normal distribution's absolute values
+
+
+def search_without_outliers(
+    search: FormulaSearch, rows: Rows, validation: float
+) -> tuple[FoundFormula, Rows, Tensor]:
+    """The formula, the rows held out from it, and the mask of the rows that were left out.
+
+    Each formula judges all rows anew, so a suspect that it explains comes back.
+    """
+    train, held = split(rows.count, validation, search.seed)
+    monomials, settings = search.monomials, search.settings
+    left_out = torch.zeros(rows.count, dtype=torch.bool)
+    if not settings.outliers:
+        return search(rows.part(train), rows.part(held)), rows.part(held), left_out
+    test = OutlierTest(monomials.inputs_of(rows.features), rows.targets, train, settings.tolerance)
+    outliers = test.suspects(monomials)
+    for _ in range(MOST_SEARCHES):
+        left_out = outliers & ((~outliers[held]).sum() >= 2)
+        held_out = rows.part(held[~left_out[held]])
+        found = search(rows.part(train[~left_out[train]]), held_out)
+        if (outliers := test(search.residuals(found.expression, rows))).equal(left_out):
+            break
+    return found, held_out, left_out
 
 
 class OutlierTest:

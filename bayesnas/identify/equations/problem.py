@@ -10,6 +10,9 @@ from torch import Tensor
 
 from bayesnas.errors import UserError
 from bayesnas.identify.equations.monomials import Monomials
+from bayesnas.identify.equations.outliers import search_without_outliers
+from bayesnas.identify.equations.rows import Rows
+from bayesnas.identify.equations.search import FormulaSearch, OutputFit
 from bayesnas.identify.equations.settings import Equations
 from bayesnas.identify.equations.stencil import Grid
 
@@ -31,7 +34,7 @@ class Problem:
     def of(
         table: Mapping[str, Any], inputs: Sequence[str], outputs: Sequence[str], settings: Equations
     ) -> "Problem":
-        columns = _columns(table, inputs, outputs, settings.space)
+        columns = checked_columns(table, inputs, outputs, settings.space)
         given = {name: columns[name] for name in inputs}
         rows, grid = np.arange(len(columns[outputs[0]])), None
         if settings.space is not None:
@@ -45,20 +48,40 @@ class Problem:
                 f"There are {len(rows):,} rows, and the limit for {len(monomials)} terms is "
                 f"{most:,}: drop rows, or lower equations.degree."
             )
-        degree = int(monomials.degrees.max())
         for name in inputs:
-            _check_size(name, given[name], LARGEST ** (1 / degree))
-            if np.ptp(given[name]) == 0:
-                raise UserError(f"The input {name} never changes: leave it out.")
+            check_input(name, given[name], monomials)
         for name in outputs:
             _check_size(name, columns[name], LARGEST**0.5)
         features = monomials(torch.tensor(np.stack(list(given.values()))))
         targets = {name: torch.tensor(columns[name][rows]) for name in outputs}
         negative = [name for name in inputs if given[name].min() < 0]
-        return Problem(monomials, features, targets, _families(settings, negative), grid, rows)
+        return Problem(monomials, features, targets, families_for(settings, negative), grid, rows)
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self.targets)
+
+    def fit(self, output: str, search: FormulaSearch, validation: float) -> OutputFit:
+        rows = Rows(self.features, self.targets[output], len(self.rows))
+        found, held_out, left_out = search_without_outliers(search, rows, validation)
+        stencils = self._stencils(found.candidates[0].network.weight[0, 0], search.settings.space)
+        return OutputFit(found, held_out, self.rows[left_out.numpy()], stencils)
+
+    def _stencils(self, polynomial: Tensor, space: str | None) -> dict[str, list[float]]:
+        """From the terms that are a derivative times a constant."""
+        if self.grid is None or space is None:
+            return {}
+        names = [symbol.name for symbol in self.monomials.symbols]
+        linear = dict(zip(names, polynomial[1:].tolist(), strict=False))
+        orders = {field: self.grid.names(field, space) for field in names}
+        return {
+            field: (np.array([linear[name] for name in own]) @ self.grid.differences).tolist()
+            for field, own in orders.items()
+            if set(own) <= set(names)
+        }
 
 
-def _columns(
+def checked_columns(
     table: Mapping[str, Any], inputs: Sequence[str], outputs: Sequence[str], space: str | None
 ) -> dict[str, np.ndarray]:
     if isinstance(inputs, str) or isinstance(outputs, str) or not len(inputs) or not len(outputs):
@@ -98,12 +121,18 @@ def _with_derivatives(
     return extended
 
 
+def check_input(name: str, values: np.ndarray, monomials: Monomials) -> None:
+    _check_size(name, values, LARGEST ** (1 / int(monomials.degrees.max())))
+    if np.ptp(values) == 0:
+        raise UserError(f"The input {name} never changes: leave it out.")
+
+
 def _check_size(name: str, values: np.ndarray, largest: float) -> None:
     if (size := abs(values).max()) and not 1 / largest < size < largest:
         raise UserError(f"The column {name} has values of size {size:.1e}: rescale it towards 1.")
 
 
-def _families(settings: Equations, negative: list[str]) -> list[list[str]]:
+def families_for(settings: Equations, negative: list[str]) -> list[list[str]]:
     if settings.model == "hill":
         if negative:
             raise UserError(

@@ -25,6 +25,7 @@ STEPS_A_UNIT, STEPS_A_CYCLE, LAST_STEPS = 12, 4, 12
 HEATS = (1.0, 1e2, 1e4)
 FINALISTS, POLYNOMIAL_TRIES = 3, 3
 EXACT = 1e-6  # squared errors below this share of the tolerated one count as none
+NOISE_MARGIN = 1.5  # a squared error within this factor of a known noise leaves nothing to find
 DEGREE_COST = 0.1  # in weights: of two equal fits, the one of lower degree wins
 
 
@@ -51,6 +52,7 @@ class Restarts:
     settings: Equations
     observer: Observer
     generator: torch.Generator
+    strictness: float  # the factor on the information criterion's cost of a weight
 
     def __post_init__(self) -> None:
         self.least = (self.settings.tolerance * self.train.spread) ** 2
@@ -58,9 +60,12 @@ class Restarts:
     def run(self, families: list[list[str]]) -> list[Candidate]:
         """All candidates, the best first. Each of `families` names the operations of a batch."""
         candidates = self._polynomials()
-        for _, operations in product(range(self.settings.rounds), families):
+        for done, operations in product(range(self.settings.rounds), families):
             candidates.sort(key=_score)
             if candidates[0].error <= EXACT * self.least:
+                break
+            plain = not candidates[0].operations
+            if done and plain and candidates[0].error <= NOISE_MARGIN * self.train.noise:
                 break
             parents = [x for x in candidates if x.operations and x.operations <= set(operations)]
             found = sorted(self._with_units(operations, parents[:FINALISTS]), key=_score)
@@ -157,9 +162,10 @@ class Restarts:
         rows = self.held_out.count
         degrees = ((networks.weight != 0) * self.monomials.degrees).sum((1, 2))
         costs = networks.sizes() + DEGREE_COST * degrees + (errors + EXACT * self.least).log() / 4
+        costs *= self.strictness
         scores = rows * errors.clamp(min=self.least).log() + math.log(1 + rows) * costs
         return scores.masked_fill(
-            networks.imitating(self.train.features[:, :SEARCH_ROWS]), torch.inf
+            networks.imitating(self.train.part(slice(SEARCH_ROWS)).features), torch.inf
         )
 
     def _fitter(self, networks: MathNets, rows: Rows) -> EquationFitter:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bayesnas.identify.equations.fitting import EquationFitter
 from bayesnas.identify.equations.monomials import Monomials
-from bayesnas.identify.equations.networks import Jacobian, units_of
+from bayesnas.identify.equations.networks import units_of
 from bayesnas.identify.equations.operations import ARGUMENT, FIRST, KINDS, OPERATIONS, SECOND
 from bayesnas.identify.linear_algebra import scaled_cholesky
 
@@ -36,7 +36,7 @@ class UnitDraws:
         operation = OPERATIONS[KINDS[name]]
         used = weights.flatten(0, 1).any(0)
         values, _ = operation.evaluate(*(weights[..., used] @ self.features[used]).unbind(1))
-        gains, sizes = self._gains(network, values)
+        gains, sizes = self._gains(network, self.fitter.rows.mixed(values))
         best = gains.argmax()
         if not gains[best] > 0:
             return
@@ -50,11 +50,12 @@ class UnitDraws:
     def _gains(self, network: int, values: Tensor) -> tuple[Tensor, Tensor]:
         """How far each of `values` would lower the squared error, and with what coefficient."""
         networks, which = self.fitter.networks, slice(network, network + 1)
-        outputs, slopes = networks.evaluate(networks.weight[which], which, self.features)
-        (known,) = Jacobian(slopes, self.features, networks.free[which]).matrix
+        (residuals,), jacobian = self.fitter.rows.linearised(
+            networks, networks.weight[which], which, networks.free[which]
+        )
+        (known,) = jacobian.matrix
         (factor,), (scale,) = scaled_cholesky((known @ known.T)[None], known.new_zeros(1, 1))
         basis = torch.linalg.solve_triangular(factor, known * scale[:, None], upper=False)
-        residuals = self.fitter.rows.targets - outputs[0]
         residuals -= (basis @ residuals) @ basis
         energy = values.square().sum(1)
         novel = energy - (values @ basis.T).square().sum(1)
