@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -10,10 +10,13 @@ from torch.nn.modules.batchnorm import _NormBase
 from bayesnas.errors import UserError, first_line
 
 
-def copy_model(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
-    """`deepcopy` refuses computed tensors, such as stored activations and `weight_norm`'s."""
+def check_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise UserError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def copy_model(model: nn.Module, *, share_weights: bool = False) -> nn.Module:
+    """`deepcopy` refuses computed tensors, such as stored activations and `weight_norm`'s."""
     memo = {
         id(tensor): tensor.detach().clone()
         for module in model.modules()
@@ -91,7 +94,3 @@ def running_norms(model: nn.Module) -> list[_NormBase]:
     """Those that are updating their statistics."""
     norms = (module for module in model.modules() if isinstance(module, _NormBase))
     return [norm for norm in norms if norm.training and norm.track_running_stats]
-
-
-def with_stored_statistics(model: nn.Module) -> AbstractContextManager[None]:
-    return evaluating(nn.ModuleList(running_norms(model)))

@@ -23,11 +23,10 @@ class Distillation:
         self._share = 0.0 if task.likelihood is None else share
         self.batches, self._fixed = batches, None
         # Without augmentation, the teacher's outputs are computed once and looked up by row.
-        if self._share and isinstance(batches, TrainingLoader):
-            if batches.augmentation == Augmentation():
-                self._fixed, numbered = batches, copy.copy(batches)
-                numbered.targets = torch.arange(len(batches.targets), device=batches.targets.device)
-                self.batches = _Numbered(numbered)
+        if isinstance(batches, TrainingLoader) and batches.augmentation == Augmentation():
+            self._fixed, numbered = batches, copy.copy(batches)
+            numbered.targets = torch.arange(len(batches.targets), device=batches.targets.device)
+            self.batches = _Numbered(numbered)
 
     def __call__(self, batch: Batch) -> Figures:
         task, taught = self._task, None
@@ -35,7 +34,8 @@ class Distillation:
             return task.imitating(self._student, self._teacher, batch)
         if self._fixed is not None:
             (rows,) = batch.targets
-            batch, taught = replace(batch, targets=self._fixed.targets[rows]), self._lessons[rows]
+            batch = replace(batch, targets=self._fixed.targets[rows])
+            taught = self._lessons[rows] if self._share else None
         elif self._share:
             taught = self._taught(batch.cloned())
         outputs = task.run(self._student, batch)

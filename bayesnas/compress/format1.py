@@ -1,12 +1,12 @@
 """Bring a compression's checkpoint of format 1 up to date.
 
-That format holds the tensors of a rewritten graph, which could make cuts that the model's class does
-not tolerate. So they are put back into the dense model, with zeros for what was cut, and cut again.
+That format holds the tensors of a rewritten graph, which could make cuts that the model's class
+does not tolerate. So they go back into the dense model, with zeros for what was cut, and are cut
+again.
 """
 
 import copy
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from bayesnas.graph.nodes import is_private_state, op_name
 from bayesnas.modules import copy_model, named_tensors
 from bayesnas.operators.channels.computing import product_of_activations
 from bayesnas.operators.table import Declined
-from bayesnas.surgery.branches import Branch
+from bayesnas.surgery.branches import ResidualBranch
 from bayesnas.surgery.coupling import FIXED, Coupling, Overrides
 from bayesnas.surgery.fold import linear_in
 from bayesnas.surgery.mapping import map_model
@@ -29,8 +29,8 @@ from bayesnas.surgery.sites import along
 from bayesnas.task import Batch
 
 # The units of format 1 are numbered as they are without these rules.
-_LATER = """addmm einsum embedding pixel_shuffle pixel_unshuffle repeat repeat_interleave t movedim mT
-    numpy_T var std logsumexp linalg_vector_norm max min index_select upsample_trilinear3d"""
+_LATER = """addmm einsum embedding pixel_shuffle pixel_unshuffle repeat repeat_interleave t movedim
+    mT numpy_T var std logsumexp linalg_vector_norm max min index_select upsample_trilinear3d"""
 _RULES: Overrides = {
     **dict.fromkeys(_LATER.split(), Declined("")),
     **dict.fromkeys(["matmul", "mm", "bmm"], product_of_activations),
@@ -157,8 +157,8 @@ class _Migration:
                     tensor.zero_()
                 offset = take(f"add{in_place}", "offset")
                 axes = [old.units(ids) for ids in old.flow.axes[branch.join]]
-                bias = scaled[-1] if len(scaled) > 1 else None
-                if offset is not None and bias is not None:
+                if offset is not None and len(scaled) > 1:
+                    bias = scaled[1]
                     units = next((x for x in axes if len(x) == len(bias)), np.array([FIXED]))
                     _add(bias, offset, exists[units], factor)
 
@@ -180,7 +180,7 @@ def _add(bias: Tensor, offset: Tensor, stays: np.ndarray, factor: Tensor | float
     bias += (change / factor).nan_to_num(0, 0, 0)
 
 
-def _last_affine(branch: Branch, network: Prunable) -> tuple[list[Tensor], Tensor | float]:
+def _last_affine(branch: ResidualBranch, network: Prunable) -> tuple[list[Tensor], Tensor | float]:
     """The weight and bias nearest to the branch's end, and what multiplies their result."""
     tensors, node, factor = named_tensors(network.model), branch.end, 1.0
     while node in branch.body and node.op == "call_function":

@@ -89,8 +89,8 @@ class Compression:
         self.work = work = Workload(model, batches, hardware, customs or Customs())
         self.network = network = Prunable(work.model, work.example, work.task)
         network.leave_whole(settings.kept_among(list(network.widths())), "named by keep")
-        self.teacher, self.gated = work.model.eval(), GatedModel(network)
-        self._dense = self._sizes()
+        self.teacher, self.gated = network.plan.apply(work.model).eval(), GatedModel(network)
+        self._dense, self._dense_plan = self._sizes(), network.plan
 
         length = len(work.batches) * bool(trainable(network.model))
         self.start = (settings.dense.epochs or 0) * length
@@ -123,7 +123,7 @@ class Compression:
         trainer.saved |= {"cycle": self.cycle, "policy": policy}
         trainer.saved |= {"teacher": self.teacher} if self.start else {}
         self._begin_pruning()  # so that a wrong optimiser is refused now
-        self._dense_score = None if self.start else self._score(self.teacher, Plan())
+        self._dense_score = None if self.start else self._score(self.teacher, self._dense_plan)
 
     def run(self, observer: Observer) -> CompressResult:
         trainer, settings = self.trainer, self.settings
@@ -254,8 +254,10 @@ class Compression:
     def _result(self) -> CompressResult:
         network, teacher = self.network, self.teacher
         self.trainer.hardware.share(network.model.buffers())
-        dense_score = self._score(teacher, Plan()) if self.start else self._dense_score
-        dense = Sized(self._handed_back(teacher, Plan()), **self._dense, score=dense_score)
+        dense_score = self._score(teacher, self._dense_plan) if self.start else self._dense_score
+        dense = Sized(
+            self._handed_back(teacher, self._dense_plan), **self._dense, score=dense_score
+        )
         taken = self.snapshots.taken
         return CompressResult(
             model := self._handed_back(network.model, network.plan),

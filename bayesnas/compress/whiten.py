@@ -19,7 +19,7 @@ MOST_GAIN = 4.0  # a step is between 1 and this many times as long as SGD's
 
 
 class Whitened(torch.optim.Optimizer):
-    """Whitened steps for matrices and filters, and SGD's for the rest. `steps` is the run's length."""
+    """Whitened steps for matrices and filters, and SGD's for the rest, in a run of `steps`."""
 
     def __init__(
         self,

@@ -98,7 +98,8 @@ class Descent:
 
     def load_momenta(self, momenta: State) -> None:
         for name, momentum in self.momenta().items():
-            momentum.copy_(momenta.get(name, 0))
+            if name in momenta:
+                momentum.copy_(momenta[name])
 
 
 def _like(parameter: Tensor, state: Tensor) -> Tensor:

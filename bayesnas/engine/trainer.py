@@ -18,12 +18,21 @@ from bayesnas.engine.observer import Observer, State, within
 from bayesnas.engine.replay import Replay
 from bayesnas.engine.scoring import evaluate
 from bayesnas.errors import Stopped, UserError
-from bayesnas.modules import start_training, with_stored_statistics
+from bayesnas.kernels.substitutes import Substituting
+from bayesnas.modules import start_training
 from bayesnas.settings import Training
 from bayesnas.task import Batch, Batches, Figures, Task
 from bayesnas.task.batch import check_batches
 
 LOG_EVERY = 10  # steps; reading a value back makes a GPU wait
+
+
+def _lone_norm(norm: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """With one value for each channel a batch has no statistics, so the stored ones serve."""
+    return norm(x, *args, **kwargs | {"training": False} if x.numel() == x.shape[1] else kwargs)
+
+
+LONE_NORMS = {"batch_norm": _lone_norm}
 
 
 class Stored(Protocol):
@@ -158,12 +167,14 @@ class Trainer:
             self.seed(1, self.step, self.hardware.rank)
         if (raw := next(self._stream, None)) is None:  # a sampler's length may be an estimate
             self._stream = iter(batches)
-            raw = next(self._stream)
+            if (raw := next(self._stream, None)) is None:
+                raise UserError(
+                    "The training batches ran out: give a DataLoader, not its iterator."
+                )
         return self.task.load(raw, self.hardware.device)
 
     def _passes(self, batch: Batch, parameters: Sequence[Tensor]) -> Tensor:
-        # One sample has no batch statistics to speak of.
-        norms = with_stored_statistics(self.model) if batch.samples == 1 else nullcontext()
+        norms = Substituting(LONE_NORMS) if batch.samples == 1 else nullcontext()
         with self.hardware.autocast(), self.stage.context, norms:
             loss, accuracy, _ = self.stage.objective(batch)
         for parameter in parameters:

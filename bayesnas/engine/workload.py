@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from operator import methodcaller
 from typing import Any
 
@@ -13,7 +13,7 @@ from bayesnas.engine.descent import Decay, Descent, MakeOptimizer, MakeSchedule
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.scoring import evaluate
 from bayesnas.errors import UserError, first_line
-from bayesnas.modules import copy_model, named_tensors, start_training
+from bayesnas.modules import check_module, copy_model, named_tensors, start_training
 from bayesnas.settings import Schema, from_keywords
 from bayesnas.task import Batches, Loss, task_for
 from bayesnas.task.batch import check_batches
@@ -50,11 +50,18 @@ def isolated() -> Iterator[None]:
 
 
 class Workload:
-    """`model` is a copy on the device, in float32 at least. Making one refuses what does not fit."""
+    """`model` is a copy on the device, in float32 at least. What does not fit is refused."""
 
     def __init__(
-        self, model: nn.Module, batches: Batches, hardware: Hardware, customs: Customs
+        self,
+        model: nn.Module,
+        batches: Batches,
+        hardware: Hardware,
+        customs: Customs,
+        ours: bool = False,
     ) -> None:
+        """A model that is `ours` is known to take channels-last tensors."""
+        check_module(model)
         check_batches(batches)
         self.given, self.customs, self._hardware = model, customs, hardware
         self.model = copy_model(model).to(hardware.device)
@@ -64,15 +71,16 @@ class Workload:
         first = next(iter(batches))
         self.task = task = task_for(self.model, first, customs.loss)
         self.example = task.load(first, hardware.device)
-        self.batches, self.validation = batches, customs.validation
+        self.batches, self.validation, self._scoring = batches, customs.validation, task
         if self.validation is not None:
             check_batches(self.validation, "validation batches")
-            task_for(self.model, next(iter(self.validation)), customs.loss)
+            form = task_for(self.model, next(iter(self.validation)), customs.loss).form
+            self._scoring = replace(task, form=form)
         if customs.split:
             holding_out = self.validation is None and customs.score is None
             self.batches, held_out = split_batches(batches, task, holding_out)
             self.validation = self.validation or held_out
-        self._channels_last = self._takes_channels_last()
+        self._channels_last = ours or self._takes_channels_last()
         self.place(self.model)
 
     def place(self, model: nn.Module) -> None:
@@ -88,7 +96,7 @@ class Workload:
         """Nothing if there are no validation data."""
         if self.validation is None:
             return {}
-        return evaluate(model, self.validation, self.task, self._hardware, teacher)
+        return evaluate(model, self.validation, self._scoring, self._hardware, teacher)
 
     def score(
         self,

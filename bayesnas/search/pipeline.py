@@ -25,9 +25,10 @@ from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork
 from bayesnas.models.choice import named_choices
 from bayesnas.models.links import Layout
+from bayesnas.models.options import Options
 from bayesnas.models.spaces import SPACES
 from bayesnas.models.supernet import Supernet
-from bayesnas.modules import copy_model
+from bayesnas.modules import check_module, copy_model
 from bayesnas.runs.drawing import draw_cells
 from bayesnas.search.budgeted import BudgetedNetwork, budgeted_cells, network_to_train
 from bayesnas.search.candidates import Candidates
@@ -89,7 +90,10 @@ class Search:
         """`data` are those of the network to train, if they are not the supernet's."""
         hardware.seed(settings.seed)
         self.settings = settings
-        self.work = work = Workload(model, batches, hardware, customs or Customs())
+        check_module(model)
+        Options(model)  # a mistake in the choices would look like one in the batches
+        ours = isinstance(model, FoundNetwork)
+        self.work = work = Workload(model, batches, hardware, customs or Customs(), ours)
         # Without labels, the model with all its candidates gives the targets.
         self.teacher = None if work.task.labelled else copy_model(work.model).eval()
         self._set_aside_kept(work.model)
@@ -150,8 +154,10 @@ class Search:
         for option in self._variances():
             chosen[option[0]].append(self.options.labels[option])
         sizes = self._sizes() if self.cells else self.budgeted.counted(prior.alive)
-        found = self._handed_back(), chosen, self.architecture()
-        return SearchResult(*found, **sizes, score=self._score(), dense=self._dense)
+        params, macs, model = sizes["params"], sizes["macs"], self._handed_back()
+        return SearchResult(
+            model, chosen, self.architecture(), params, macs, self._score(), self._dense
+        )
 
     def architecture(self) -> Architecture | None:
         return self.cells and self.cells.keeping(self._variances())

@@ -43,7 +43,7 @@ class SearchSettings(Pruning):
 
 
 @dataclass
-class Space(Checked):
+class SpaceSettings(Checked):
     """The supernet."""
 
     PREFIX = "space."
@@ -64,4 +64,4 @@ class SearchCommand(SearchSettings, Command):
     """Find the cells of a network for a data set. The usual budget is 3.4 M parameters."""
 
     dataset: Data = field(default_factory=lambda: Data(validation=0.0, size=32))
-    space: Space = field(default_factory=Space)
+    space: SpaceSettings = field(default_factory=SpaceSettings)

@@ -75,7 +75,7 @@ def stock_attentions(model: nn.Module) -> list[str]:
 
 
 def make_narrow(model: nn.Module, path: str) -> None:
-    """In place. PyTorch's fused encoder paths would go around the module, so they are turned off."""
+    """In place. PyTorch's fused encoder paths would bypass it, so they are turned off."""
     attention = model.get_submodule(path)
     attention.__class__ = NarrowAttention
     vars(attention)["_qkv_same_embed_dim"] = False

@@ -23,7 +23,7 @@ from bayesnas.surgery.mapping import ModelMap
 
 
 @dataclass(frozen=True)
-class Branch:
+class ResidualBranch:
     """`join` adds `end` to a shortcut. `body` is every node, `end` too, that only `end` needs.
 
     `calls` are the modules that would go; there are none if the branch is not made of whole ones.
@@ -64,7 +64,7 @@ class Branch:
         return found
 
 
-def find_branches(mapped: ModelMap, flow: Flow, layers: list[Layer]) -> list[Branch]:
+def find_branches(mapped: ModelMap, flow: Flow, layers: list[Layer]) -> list[ResidualBranch]:
     """Each sum's operand with more layers of its own. Inner branches precede those around them."""
     graph = mapped.inference.graph
     varying, modules = depending_on_inputs(graph), _Modules(mapped)
@@ -89,14 +89,14 @@ def find_branches(mapped: ModelMap, flow: Flow, layers: list[Layer]) -> list[Bra
         if depths[0] != depths[1]:
             side = depths.index(max(depths))
             inside = [layer for layer in layers if layer.node in bodies[side]]
-            branch = Branch(join, operands[side], bodies[side])
+            branch = ResidualBranch(join, operands[side], bodies[side])
             branches.append(_with_modules(branch, modules.within(bodies[side]), flow, inside))
     return branches
 
 
 def _with_modules(
-    branch: Branch, calls: list[ModuleCall], flow: Flow, inside: list[Layer]
-) -> Branch:
+    branch: ResidualBranch, calls: list[ModuleCall], flow: Flow, inside: list[Layer]
+) -> ResidualBranch:
     work = [node for node in branch.body if node.meta.get("macs")]
     if not calls or not all(set(node.meta["calls"]) & set(calls) for node in work):
         return branch
@@ -107,7 +107,7 @@ def _with_modules(
     # `out += shortcut` needs a tensor of the full size, which only such layers let us know.
     if not full_size and branch.join.meta.get("in_place") and branch.join.args[0] is branch.end:
         return branch
-    return Branch(branch.join, branch.end, branch.body, calls, axis, full_size)
+    return ResidualBranch(branch.join, branch.end, branch.body, calls, axis, full_size)
 
 
 def _keeps_size(layer: Layer) -> bool:
@@ -140,9 +140,9 @@ class _Modules:
         found: list[ModuleCall] = []
         for call in self._calls:
             nested = found and call.path.startswith(found[-1].path + ".")
-            if not nested and call.result in body and self._nodes[call] <= body:
-                if call.source and call.returned and _replaceable(self._model, call.path):
-                    found.append(call)
+            inside = not nested and call.result in body and self._nodes[call] <= body
+            if inside and call.source and call.returned and _replaceable(self._model, call.path):
+                found.append(call)
         return found
 
 

@@ -13,7 +13,7 @@ from bayesnas.operators.channels.positions import Ids
 from bayesnas.surgery.coupling import FIXED, Coupling
 
 Term = tuple[int, int, list[Ids]]
-"""The branch that it goes with, its dense cost, and the axes to whose lengths that cost is proportional."""
+"""A branch, a dense cost within it, and the axes to whose lengths that cost is proportional."""
 
 
 class Cost:

@@ -54,7 +54,7 @@ class Gating:
             if len(gates) > 1:
                 with Intercepting(self._weights, _SampleGates(self._sites, columns)):
                     return self.model(*args, **kwargs)
-            # Gates that the whole batch shares go on the weights, which are smaller than the inputs.
+            # Gates that the whole batch shares go on the weights, which are smaller.
             weights = {
                 name: weight * along(columns[name], weight, layers[name].layer.weight_in_axis)
                 for name, weight in self._weights.items()

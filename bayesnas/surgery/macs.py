@@ -39,7 +39,7 @@ class _Call:
 @lru_cache(maxsize=1024)
 def _count(call: _Call) -> int:
     args, kwargs = call.given
-    # Operators whose results depend on values, such as `nonzero`, fail without any. None multiplies.
+    # Operators that need values, such as `nonzero`, fail without any. None of them multiplies.
     with counting_macs() as counter, suppress(RuntimeError, TypeError), torch.device("meta"):
         call.operator(*args, **kwargs)
     return counter.macs

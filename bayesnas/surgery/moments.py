@@ -85,7 +85,7 @@ class InputMoments:
         self.rows += len(rows)
 
     def _planes(self, x: Tensor) -> Tensor:
-        """`[samples, channels, kernel, positions]`, by the layer's operator with one-hot filters."""
+        """`[samples, channels, kernel, positions]`, from the operator with one-hot filters."""
         node, taps = self._site.layer.node, self._kernel.numel()
         filters = torch.eye(taps).to(x).view(taps, 1, *self._kernel)
         filters = filters.transpose(0, 1) if self._site.layer.weight_in_axis == 0 else filters

@@ -12,6 +12,7 @@ from torch.nn.modules.conv import _ConvNd
 from bayesnas.errors import UserError
 from bayesnas.modules import named_tensors
 from bayesnas.surgery.attention import make_narrow, stock_attentions
+from bayesnas.surgery.normalised import make_plain
 from bayesnas.surgery.stand_ins import Constant, Select
 
 STOCK_LAYERS = (nn.Linear, _ConvNd, _NormBase, nn.GroupNorm, nn.PReLU, nn.Embedding, nn.RNNBase)
@@ -29,6 +30,7 @@ class Plan:
     features: for linear layers that skip some of their inputs, those that they read.
     constants: for the modules of removed branches, the arguments of the `Constant` in their place.
     biases: the layers that get a bias, as a buffer, for the mean of what they lost.
+    plain: the layers whose weight or spectral norm is made part of the weight, before all else.
     """
 
     kept: dict[str, dict[int, list[int]]] = field(default_factory=dict)
@@ -36,6 +38,7 @@ class Plan:
     features: dict[str, list[int]] = field(default_factory=dict)
     constants: dict[str, dict[str, Any]] = field(default_factory=dict)
     biases: list[str] = field(default_factory=list)
+    plain: list[str] = field(default_factory=list)
 
     @staticmethod
     def of(model: nn.Module) -> "Plan":
@@ -60,6 +63,8 @@ class Plan:
     @torch.no_grad()
     def apply(self, model: nn.Module) -> nn.Module:
         """Cut `model` in place, and return it. New biases and constants are zero."""
+        for path in self.plain:
+            make_plain(model.get_submodule(path))
         tensors = named_tensors(model)
         for name, axes in self.kept.items():
             sizes = tensors[name].shape if name in tensors else ()
@@ -82,8 +87,12 @@ class Plan:
             model.set_submodule(path, Constant(**arguments).to(like).train(replaced.training))
         for path, index in self.features.items():
             _select(model.get_submodule(path), torch.tensor(index, device=like.device))
-        for path in {name.rpartition(".")[0] for name in self.kept}:
-            _restate(model, path)
+        cut = {id(tensors[name]) for name in self.kept}
+        for layer in model.modules():
+            if isinstance(layer, STOCK_LAYERS) and cut & set(
+                map(id, named_tensors(layer).values())
+            ):
+                _restate(layer)
         for path in self.biases:
             _add_bias(model.get_submodule(path))
         return model
@@ -111,6 +120,7 @@ class Plan:
             left(self.features | later.features),
             left(constants) | later.constants,
             list(left(dict.fromkeys(self.biases + later.biases))),
+            self.plain + later.plain,
         )
 
 
@@ -129,18 +139,16 @@ def _add_bias(layer: Any) -> None:
     layer.register_buffer("bias", layer.weight.new_zeros(outputs))
 
 
-def _restate(model: nn.Module, path: str) -> None:
-    layer: Any = model.get_submodule(path.partition(".parametrizations")[0])
-    # Under `weight_norm` and its kin, `weight` is stale until the next call.
-    stored = (getattr(layer, name, None) for name in ("weight_v", "weight_orig", "weight"))
-    weight: Any = next((tensor for tensor in stored if tensor is not None), None)
+def _restate(layer: Any) -> None:
+    # Under a mask of `nn.utils.prune`, `weight` is stale until the next call.
+    weight: Any = getattr(layer, "weight_orig", getattr(layer, "weight", None))
     if isinstance(layer, nn.Linear):
         layer.out_features, layer.in_features = weight.shape
     elif isinstance(layer, _ConvNd):
         sides = weight.shape[0], weight.shape[1] * layer.groups
         layer.out_channels, layer.in_channels = sides[:: -1 if layer.transposed else 1]
     elif isinstance(layer, _NormBase):
-        layer.num_features = len(weight if layer.affine else layer.running_mean)
+        layer.num_features = len(layer.running_mean if layer.running_mean is not None else weight)
     elif isinstance(layer, nn.GroupNorm):
         layer.num_channels = len(weight)
     elif isinstance(layer, nn.PReLU):
@@ -148,6 +156,6 @@ def _restate(model: nn.Module, path: str) -> None:
     elif isinstance(layer, nn.Embedding):
         layer.embedding_dim = weight.shape[1]
     elif isinstance(layer, nn.RNNBase):
-        layer.input_size = layer.weight_ih_l0.shape[1]
-        layer.hidden_size = layer.weight_hh_l0.shape[1]
+        layer.input_size = layer.get_parameter("weight_ih_l0").shape[1]
+        layer.hidden_size = layer.get_parameter("weight_hh_l0").shape[1]
         layer.flatten_parameters()

@@ -20,6 +20,7 @@ from bayesnas.surgery.gates import Gating
 from bayesnas.surgery.intercept import changing_outputs
 from bayesnas.surgery.mapping import map_model
 from bayesnas.surgery.moments import Moments
+from bayesnas.surgery.normalised import normalised_layers
 from bayesnas.surgery.plan import Plan
 from bayesnas.surgery.planning import Planner, module_of
 from bayesnas.surgery.repair import Repair
@@ -44,7 +45,9 @@ class Prunable:
 
     def __init__(self, model: nn.Module, example: Tensor | Batch, task: Task | None = None) -> None:
         self.task, self.example = task or Task(), Batch.of(example)
-        self.model = copy_model(model)
+        self.plan = Plan(plain=normalised_layers(model))
+        """From the model as it was given to `model`."""
+        self.model = self.plan.apply(copy_model(model))
         for path in stock_attentions(self.model):
             make_narrow(self.model, path)
         mapped = map_model(self.model, self.task, self.example)
@@ -57,10 +60,8 @@ class Prunable:
         )
         self.keep = torch.ones(coupling.count, dtype=torch.bool)
         """The units that `model` still has, on the CPU."""
-        self.plan = Plan()
-        """From the model as it was given to `model`."""
         restrict_to_tolerated(self._units, coupling, mapped, self._trial)
-        # The recordings hold the dense weights; of those, only a selection's indices are read later.
+        # The recordings hold the dense weights, but only a selection's indices are read later.
         coupling.flow.tensors = {
             node: x for node, x in coupling.flow.tensors.items() if not x.is_floating_point()
         }

@@ -39,9 +39,9 @@ class Sizes:
         given = [n for node in coupling.flow.axes for n in node.meta.get("integers", ())]
         used = {source for number in given for source in getattr(number, "sources", ())}
         for attribute, number in mapped.attributes.items():
-            if attribute not in used and not number.computed_with and attribute.item is None:
-                if (named := _described(mapped, coupling, attribute, int(number))) is not None:
-                    axes[attribute] = named
+            idle = attribute not in used and not number.computed_with and attribute.item is None
+            if idle and (named := _described(mapped, coupling, attribute, int(number))) is not None:
+                axes[attribute] = named
         axes |= _of_bare_norms(mapped, coupling)
         self.following = {a: (int(mapped.attributes[a]), units) for a, units in axes.items()}
 

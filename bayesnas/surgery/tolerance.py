@@ -91,7 +91,7 @@ def _failing(
 
 
 def _clusters(units: Units) -> list[Cluster]:
-    """Those that are not locked. Like parts of repeated blocks lie together, and so pass together."""
+    """Those that are not locked. Like parts of repeated blocks lie together, to pass together."""
     groups = [group for group in units.groups if not units.locked[group.units].all()]
     owner = np.full(len(units) + 1, -1)
     for index, group in enumerate(groups):
@@ -112,11 +112,15 @@ def _beside_idle_layers(mapped: ModelMap, coupling: Coupling) -> Iterator[tuple[
     """A layer that a Python branch passed over would still expect its inputs at their old width."""
     recordings = mapped.inference, mapped.training
     used = {n.target for r in recordings for n in r.graph.nodes if is_state(n) and n.users}
+    unused = coupling.state.keys() - used
     ran = {call.path for recording in recordings for call in recording.calls}
     for path, module in mapped.model.named_modules():
-        if isinstance(module, nn.Linear | _ConvNd) and path not in ran:
-            if f"{path}.weight" in coupling.state.keys() - used:
-                yield from _fitting(coupling, path, module, ran)
+        if (
+            isinstance(module, nn.Linear | _ConvNd)
+            and path not in ran
+            and f"{path}.weight" in unused
+        ):
+            yield from _fitting(coupling, path, module, ran)
 
 
 def _fitting(

@@ -23,7 +23,7 @@ class Batches(Protocol):
 
 def check_batches(batches: Batches, name: str = "training batches") -> None:
     try:
-        usable = len(batches) > 0 and not isinstance(batches, Tensor | Mapping | Iterator)
+        usable = len(batches) > 0 and not isinstance(batches, Tensor | Mapping)
     except TypeError:
         usable = False
     if not usable or isinstance(batches, torch.utils.data.Dataset):
@@ -65,7 +65,8 @@ class Batch:
         return model(*self.args, **self.kwargs)
 
     def map(self, change: Callable[[Tensor], Any]) -> "Batch":
-        return Batch(*map_tensors(change, (self.args, self.kwargs, self.targets)), self.listed)
+        args, kwargs, targets = map_tensors(change, (self.args, self.kwargs, self.targets))
+        return Batch(args, kwargs, targets, self.listed)
 
     def cloned(self) -> "Batch":
         """For a model whose first layer works in place."""

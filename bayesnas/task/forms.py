@@ -63,7 +63,7 @@ def _spreads(inputs: Any, parameters: Parameters) -> list[bool]:
 
 
 def _pair(spread: bool, batch: Any) -> Batch:
-    inputs, targets, *_ = (*batch, None)
+    inputs, targets = batch[0], batch[1] if len(batch) > 1 else None
     if spread and isinstance(inputs, Mapping):
         return _batch((), dict(inputs), targets)
     return _batch(tuple(inputs) if spread else (inputs,), {}, targets)

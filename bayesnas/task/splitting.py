@@ -32,9 +32,9 @@ def split_batches(
 ) -> tuple[Batches, Batches | None]:
     """Where no sample can be kept out of training, the second part is some training batches."""
     loader: Any = batches
-    if isinstance(loader, DataLoader) and loader.batch_sampler is not None:
-        if not isinstance(loader.dataset, IterableDataset):
-            return _split_loader(loader, holding_out)
+    indexed = isinstance(batches, DataLoader) and not isinstance(batches.dataset, IterableDataset)
+    if indexed and loader.batch_sampler is not None:
+        return _split_loader(loader, holding_out)
     if isinstance(batches, Sequence):
         return _split_list([task.load(raw) for raw in batches], holding_out)
     if (listed := _in_memory(batches, task)) is not None:

@@ -21,7 +21,7 @@ class Figures(NamedTuple):
 
     loss: Tensor
     accuracy: Tensor | None
-    count: Tensor | int
+    support: Tensor | int
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Task:
         return values.to(torch.promote_types(values.dtype, torch.float32))
 
     def counted(self, values: Tensor, batch: Batch) -> Tensor | None:
-        """Where `values` are neither padding nor of an ignored label; None if that is everywhere."""
+        """Where `values` are neither padding nor of an ignored label; None for everywhere."""
         return self._aligned(values, batch)[1]
 
     def figures(self, outputs: Any, batch: Batch) -> Figures:
@@ -155,7 +155,10 @@ class Task:
         return batch if counts.all() else batch.take(counts.nonzero()[:, 0].tolist())
 
     def _labels(self, batch: Batch) -> Tensor | None:
-        labels, classifies = batch.targets, self.labelled and isinstance(self.likelihood, Categorical)
+        labels, classifies = (
+            batch.targets,
+            self.labelled and isinstance(self.likelihood, Categorical),
+        )
         whole = classifies and isinstance(labels, Tensor) and not labels.is_floating_point()
         return labels.long() if whole else None
 

@@ -48,12 +48,12 @@ def task_for(model: nn.Module, raw: Any, loss: Loss, *, measuring: bool = False)
         else:
             task.load(raw)
             return task
-    batch, error = failures[0]
+    batch, cause = failures[0]
     under = f" under loss={getattr(loss, '__name__', loss)}" if loss else ""
     raise UserError(
         f"{type(model).__name__} does not fit inputs of shape {describe(batch.inputs())} and "
-        f"targets of shape {describe(batch.targets)}{under}: {first_line(error)}"
-    ) from error
+        f"targets of shape {describe(batch.targets)}{under}: {first_line(cause)}"
+    ) from cause
 
 
 def _beside(tensor: Tensor, weight: Tensor) -> Tensor:
@@ -71,14 +71,14 @@ class _Trial:
             return self._unlabelled(task)
         if callable(self.loss):
             return self._matched(replace(task, criterion=self.loss))
-        keyword = parameters.targets
-        if isinstance(raw, Mapping) and "labels" in raw and parameters.any_keyword:
-            keyword = keyword or "labels"
+        own = None
         # Beside `(inputs, targets)`, a loss that is named overrules the model's own.
-        if keyword and (self.loss is None or isinstance(raw, Mapping)):
-            if own := self._own(task, keyword):
-                return self._matched(own)
-        return self._named(task)
+        if parameters.targets and (self.loss is None or isinstance(raw, Mapping)):
+            own = self._own(task, parameters.targets)
+        elif isinstance(raw, Mapping) and "labels" in raw and parameters.any_keyword:
+            with suppress(TypeError):  # a wrapper's model may not take them
+                own = self._own(task, "labels")
+        return self._matched(own) if own else self._named(task)
 
     def _outputs(self, task: Task) -> Any:
         with task.steady(self.model):
@@ -136,7 +136,7 @@ class _Trial:
             with suppress(UserError):
                 for likelihood in self._fitting(name, outputs, targets):
                     plain = Task(likelihood=likelihood).figures(outputs, self.batch)
-                    if not plain.count or math.isclose(plain.loss, value, rel_tol=1e-4):
+                    if not plain.support or math.isclose(plain.loss, value, rel_tol=1e-4):
                         return self._with(task, likelihood)
         self._check_finite(value)
         return task

@@ -55,7 +55,7 @@ class CellTraining:
         self.model = FoundNetwork(self.architecture, auxiliary=bool(self.settings.auxiliary))
         hardware.place(self.model)
         task = task_for(self.model, next(iter(batches)), settings.loss)
-        self._smoothed = task.smoothed(self.settings.smoothing)
+        self._smoothed = task.smoothed(self.settings.smoothing or 0)
         self.trainer = trainer = Trainer(self.model, batches, self.settings, hardware, task)
 
         def stepped(step: int) -> float:

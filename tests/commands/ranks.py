@@ -11,8 +11,10 @@ import torch
 from torch import distributed
 
 from bayesnas.curvature import gate_curvature
-from bayesnas.engine.cycle import Cycle
+from bayesnas.engine.rounds import Calibration
 from bayesnas.engine.trainer import Trainer
+
+PARTS = {"search": "search.candidates", "train": "search.candidates", "compress": "compress.parts"}
 
 
 def fail_if_still_connected():
@@ -25,12 +27,12 @@ def main():
     atexit.register(fail_if_still_connected)
     records, name = Path(sys.argv.pop(1)), sys.argv.pop(1)
     alone, reduced, trainers = [], [], []
-    measure, bind = Cycle._measure, Trainer.bind
+    measure, begin = Calibration.curvature, Trainer.begin
 
     def also_on_every_ranks_samples(model, batches, *args, **options):
         shares = [None] * distributed.get_world_size()
         distributed.all_gather_object(shares, list(batches))
-        assert not torch.equal(shares[0][0][0], shares[1][0][0])
+        assert not torch.equal(shares[0][0].args[0], shares[1][0].args[0])
         everything = [batch for share in shares for batch in share]
         alone.extend(gate_curvature(model, everything, *args, **options).values())
         return gate_curvature(model, batches, *args, **options)
@@ -39,14 +41,14 @@ def main():
         reduced.append(measure(*args))
         return reduced[-1]
 
-    def recorded_bind(trainer, *args):
+    def recorded_begin(trainer, *args):
         trainers.append(trainer)
-        bind(trainer, *args)
+        begin(trainer, *args)
 
     with (
-        mock.patch("bayesnas.engine.cycle.gate_curvature", also_on_every_ranks_samples),
-        mock.patch.object(Cycle, "_measure", recorded_measure),
-        mock.patch.object(Trainer, "bind", recorded_bind),
+        mock.patch(f"bayesnas.{PARTS[name]}.gate_curvature", also_on_every_ranks_samples),
+        mock.patch.object(Calibration, "curvature", recorded_measure),
+        mock.patch.object(Trainer, "begin", recorded_begin),
     ):
         runpy.run_module(f"bayesnas.{name}", run_name="__main__")
     last = trainers[-1]

@@ -2,10 +2,16 @@
 
 import json
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
+from safetensors.torch import load_file
 
+from bayesnas.compress.format1 import OtherUnits
+from bayesnas.compress.pipeline import Compression
+from bayesnas.graph.compare import difference
 from tests.commands.cli import ROOT, command
 
 STORED = ROOT / "tests/stored/format-1"
@@ -46,3 +52,45 @@ def test_a_finished_run_is_read_and_scores_as_it_did(run_again, capsys):
     assert command("predict", "run=compress-finished") == 0
     stored = json.loads((STORED / "compress-finished/result.json").read_text())
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(stored["test_loss"], 1e-4)
+
+
+COMPRESSIONS = sorted(file.parent.name for file in STORED.glob("compress-*/command.txt"))
+
+
+@pytest.mark.parametrize("folder", COMPRESSIONS)
+def test_a_stopped_compression_goes_on_from_the_network_that_it_had(folder, run_again, capsys):
+    """Each has cuts that were a rewritten graph's, some of which its class does not tolerate."""
+    stopped, resumed, load = (
+        load_file(STORED / folder / "stopped.safetensors"),
+        [],
+        Compression._load,
+    )
+
+    def watched(self, state):
+        load(self, state)
+        self.gated.active = True
+        resumed.append(self.gated.eval()(stopped["inputs"]))
+
+    arguments = (STORED / folder / "command.txt").read_text().split()
+    with mock.patch.object(Compression, "_load", watched):
+        assert command("compress", *arguments, f"out={folder}") == 0
+    assert "Resuming" in (log := capsys.readouterr().err) and "starts again" not in log
+    assert difference(resumed[0], stopped["outputs"]) < 2e-3
+    result = json.loads(Path(folder, "result.json").read_text())
+    budget = yaml.safe_load((STORED / folder / "config.yaml").read_text())["budget"]["macs"]
+    assert result["macs"] <= (budget or 0.99) * result["dense"]["macs"]
+
+
+def test_a_stopped_compression_whose_units_cannot_be_matched_keeps_its_dense_model(
+    run_again, capsys
+):
+    folder = "compress-residual-pruning"
+    arguments = (STORED / folder / "command.txt").read_text().split()
+    with mock.patch("bayesnas.compress.pipeline.migrated", side_effect=OtherUnits):
+        assert command("compress", *arguments, f"out={folder}") == 0
+    assert "pruning starts again" in capsys.readouterr().err
+    before, after = (
+        load_file(STORED / folder / "checkpoint.safetensors"),
+        Path(folder, "dense.safetensors"),
+    )
+    assert load_file(after)["head.weight"].equal(before["teacher.head.weight"])

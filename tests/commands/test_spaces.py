@@ -58,7 +58,9 @@ def photos(tmp_path):
 
 def test_a_cell_moves_to_imagenet_and_into_timm(searched, photos, tmp_path):
     run, data = tmp_path / "run", ("dataset=imagenet", f"dataset.path={photos}")
-    with mock.patch("bayesnas.train.command.CellTrainer", side_effect=UserError("seen")) as trainer:
+    with mock.patch(
+        "bayesnas.train.command.CellTraining", side_effect=UserError("seen")
+    ) as trainer:
         assert command("train", f"arch={searched}", *data) == 2
     assert trainer.call_args.args[0].network == Layout((3, 80, 90), 2, 14, 48, "imagenet")
     options = "epochs=2", "batch_size=4", "network.cells=3", "network.channels=4", f"out={run}"

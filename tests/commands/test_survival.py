@@ -14,7 +14,6 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
-from bayesnas.engine.cycle import Cycle
 from bayesnas.engine.trainer import Trainer
 from bayesnas.runs import monitor
 from bayesnas.runs.folder import RunFolder
@@ -112,9 +111,8 @@ def exhaust_memory(*_):
     torch.empty(2**60, dtype=torch.uint8)
 
 
-def poison(trainer, inputs, targets):
-    outputs = trainer.model(inputs)
-    return outputs.sum() * torch.nan, outputs
+def poison(trainer, batch):
+    return batch.run(trainer.model).sum() * torch.nan, None, 1
 
 
 NAN = torch.full((3, 40), torch.nan)
@@ -129,9 +127,14 @@ FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             mock.patch("torch.utils.tensorboard.SummaryWriter.flush", side_effect=FULL),
             "No space left",
         ),
-        (mock.patch.object(Trainer, "objective", exhaust_memory), "Out of memory"),
-        (mock.patch.object(Trainer, "objective", poison), "not finite"),
-        (mock.patch.object(Cycle, "curvature", return_value=NAN), "curvature is not finite"),
+        (mock.patch.object(Trainer, "figures", exhaust_memory), "Out of memory"),
+        (mock.patch.object(Trainer, "figures", poison), "not finite"),
+        (
+            mock.patch(
+                "bayesnas.search.candidates.gate_curvature", return_value={"gate.weight": NAN}
+            ),
+            "curvature is not finite",
+        ),
     ],
 )
 def test_a_mishap_is_named_and_leaves_the_checkpoint(mishap, message, stopped, capsys):
@@ -159,7 +162,7 @@ def flip_a_bit(file):
             lambda file: torch.save({"step": 1}, file),
             "checkpoint.safetensors is damaged",
         ),
-        (CHECKPOINT, lambda file: save_file({}, file, {"format": "2"}), "upgrade BayesNAS"),
+        (CHECKPOINT, lambda file: save_file({}, file, {"format": "3"}), "upgrade BayesNAS"),
         ("config.yaml", lambda file: file.write_text("{"), "config.yaml is damaged"),
         (
             "config.yaml",

@@ -7,14 +7,14 @@ def network(outputs=10, inputs=64):
     return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 40), nn.ReLU(), nn.Linear(40, outputs))
 
 
-class Moody(nn.Linear):
-    """Its path depends on its data, so it cannot be captured."""
+class Moody(nn.Sequential):
+    """Its path depends on its data, so it cannot be exported."""
 
     def __init__(self):
-        super().__init__(64, 10)
+        super().__init__(*network())
 
     def forward(self, x):
-        return super().forward(x.flatten(1) * (2 if x.sum() > 0 else 1))
+        return super().forward(x * (2 if x.sum() > 0 else 1))
 
 
 def solid():

@@ -69,17 +69,6 @@ def test_a_latency_budget_follows_the_clock_not_the_macs(trained, digits, monkey
     assert 0.5 < after / before <= 0.6
 
 
-def test_a_latency_budget_is_a_share_of_the_given_models_time(trained, digits, monkeypatch):
-    def clock(models, inputs):
-        """Captured networks take a third longer."""
-        return [count_macs(m, inputs) * (3 if type(m) is type(trained) else 4) for m in models]
-
-    monkeypatch.setattr(timing, "milliseconds", clock)
-    result = compress(trained, digits[0], budget=Budget(latency=0.6), multiple=1, **QUICK)
-    before, after = clock([trained, result.model], digits[1][0])
-    assert 0.5 < after / before <= 0.6
-
-
 def test_the_clock_times_each_model():
     def sleeper(seconds):
         return Wired(lambda _, x: time.sleep(seconds))

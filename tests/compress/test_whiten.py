@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from bayesnas.compress import Budget, compress
-from bayesnas.compress.whiten import BLOCK, DAMPING, MOST_GAIN, REACH, step_whitened, whitened
+from bayesnas.compress.whiten import BLOCK, DAMPING, MOST_GAIN, REACH, Whitened, whitened
 
 LR, STEPS = 0.05, 400
 
@@ -22,9 +22,7 @@ def by_qr(matrix):
 def moved(weight, gradient, weight_decay=0):
     weight = nn.Parameter(weight.clone())
     before, weight.grad = weight.detach().clone(), gradient.clone()
-    optimizer = torch.optim.SGD([weight], LR, momentum=0.9, weight_decay=weight_decay)
-    optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-    step_whitened(optimizer, STEPS)
+    optimizer = Whitened([weight], LR, 0.9, weight_decay, STEPS)
     optimizer.step()
     return weight.detach() - before
 
@@ -66,7 +64,7 @@ def test_without_a_gradient_only_decay_moves_a_weight_and_a_zero_weight_can_grow
     assert (moved(zeros, ones) < 0).all()
 
 
-def test_an_empty_weight_is_left_to_sgd():
+def test_an_empty_weight_is_left_alone():
     assert moved(torch.empty(1, 0, 4), torch.empty(1, 0, 4)).shape == (1, 0, 4)
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from bayesnas.curvature.loss import OutputHessian
+from bayesnas.curvature.network import Network
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import Tensor, nn
@@ -10,8 +12,6 @@ from torch.nn import functional as F
 
 from bayesnas.curvature import LOSSES, factored, gate_curvature, hessian_diagonal
 from bayesnas.curvature.factored import FactoredWalk
-from bayesnas.curvature.loss import OutputHessian
-from bayesnas.curvature.network import Network
 from tests.curvature.networks import NETWORKS, Net, chain, randomised
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")

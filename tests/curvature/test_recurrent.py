@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from bayesnas.curvature.network import Network
 from torch import Tensor, nn
 from torch.autograd.functional import jacobian
 from torch.nn import functional as F
 
 from bayesnas.curvature import Gate, gate_curvature, hessian_diagonal
 from bayesnas.curvature.factored import FactoredWalk
-from bayesnas.curvature.network import Network
 from bayesnas.errors import UserError
 from tests.curvature.networks import Net, randomised
 from tests.curvature.test_estimators import SIGMA, assert_same, batches_of, gauss_newton

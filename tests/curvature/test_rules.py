@@ -4,6 +4,10 @@ from collections.abc import Callable
 
 import pytest
 import torch
+from bayesnas.curvature.loss import OutputHessian
+from bayesnas.curvature.network import Network
+from bayesnas.curvature.rules.attention import ATTENTION
+from bayesnas.curvature.rules.base import Call
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import Tensor
@@ -11,11 +15,7 @@ from torch.autograd.functional import jacobian
 from torch.nn import functional as F
 
 from bayesnas.curvature.diagonal import DiagonalWalk
-from bayesnas.curvature.loss import OutputHessian
-from bayesnas.curvature.network import Network
 from bayesnas.curvature.rules import RULES, operator_name
-from bayesnas.curvature.rules.attention import ATTENTION
-from bayesnas.curvature.rules.base import Call
 from bayesnas.curvature.stream import Estimator
 from tests.curvature.networks import Net, randomised
 

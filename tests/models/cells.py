@@ -1,5 +1,9 @@
+import torch
+
+from bayesnas.engine.hardware import Hardware
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.links import Link
+from bayesnas.search.pipeline import Search
 
 SEP, DIL, MAX, SKIP = "sep_conv_3x3", "dil_conv_3x3", "max_pool_3x3", "skip_connect"
 
@@ -13,3 +17,9 @@ def darts_v2(layout):
     reduction = (MAX, 0), (MAX, 1), (SKIP, 2), (MAX, 1), (MAX, 0), (SKIP, 2), (SKIP, 2), (MAX, 1)
     cells = {"normal": two_to_a_node(*normal), "reduction": two_to_a_node(*reduction)}
     return Architecture(cells, layout)
+
+
+def prepared(supernet, settings):
+    """A search that is never trained."""
+    inputs = torch.zeros(2, *supernet.architecture.network.input_shape)
+    return Search(supernet, [(inputs, torch.zeros(2).long())], settings, Hardware(settings))

@@ -3,9 +3,9 @@ import torch
 
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
-from bayesnas.surgery.prunable import Prunable
 from bayesnas.models.lenet import lenet5, lenet300
 from bayesnas.models.resnet import resnet18, resnet20, resnet33, resnet56
+from bayesnas.surgery.prunable import Prunable
 from tests.surgery.checks import cut_and_check, enliven, random_mask
 
 

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from bayesnas.engine.hardware import Hardware
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.models.architecture import Architecture
@@ -16,9 +15,8 @@ from bayesnas.models.cells import FoundNetwork, space
 from bayesnas.models.links import Layout
 from bayesnas.models.supernet import Supernet
 from bayesnas.search import Budget, Network
-from bayesnas.search.pipeline import Search
 from bayesnas.search.settings import SearchSettings
-from tests.models.cells import darts_v2
+from tests.models.cells import darts_v2, prepared
 from tools.benchmarks.plain_tree import plain_copy
 
 SHAPE = 1, 9, 7
@@ -60,14 +58,14 @@ def test_the_nasbench_supernet_trains_as_its_float64_form_does():
 
 def untrained(name, **changes):
     checked = SearchSettings(network=Network(cells=3), **changes)
-    return Search(space(name, SHAPE, 3, cells=3, channels=4), [None], checked, Hardware(checked))
+    return prepared(space(name, SHAPE, 3, cells=3, channels=4), checked)
 
 
 def decided(run, dead=0.0):
     for progress in (0.3, 0.6, 1):
         shape = run.supernet.scale.shape
         curvature = torch.randn(shape).mul(2).exp() * (torch.rand(shape) >= dead)
-        run.prior.alive = run.cycle.controller.decide(curvature, progress)
+        run.prior.alive = run.cycle.policy.controller.decide(curvature, progress)
     return run.architecture()
 
 
@@ -81,13 +79,13 @@ def decided(run, dead=0.0):
 )
 def test_any_pruned_space_builds_within_its_budget(name, seed, dead, measure, slack):
     torch.manual_seed(seed)
-    size = getattr(untrained(name).target.costs, measure)
+    size = getattr(untrained(name).budgeted.costs, measure)
     limit = size.base + slack * int(size.costs.sum())
     run = untrained(name, budget=Budget(**{measure: limit}))
     found, x = decided(run, dead), torch.randn(2, *SHAPE)
     network = FoundNetwork(found)
     sizes = {"params": count_params(network), "macs": count_macs(network, x)}
-    assert sizes == run.target.sizes(run.prior.alive) and sizes[measure] <= limit
+    assert sizes == run.budgeted.sizes(run.prior.alive) and sizes[measure] <= limit
     run.supernet.remove(run.prior.alive)
     assert run.supernet(x).shape == network(x).shape == (2, 3)
     for links in found.cells.values():
@@ -99,7 +97,7 @@ def test_any_pruned_space_builds_within_its_budget(name, seed, dead, measure, sl
 @pytest.mark.parametrize("share", [0.15, 0.3, 0.6])
 def test_a_darts_budget_is_met_within_five_percent(share):
     torch.manual_seed(0)
-    size = untrained("darts").target.costs.params
+    size = untrained("darts").budgeted.costs.params
     limit = size.base + share * int(size.costs.sum())
     run = untrained("darts", budget=Budget(params=limit))
     assert 0.95 * limit <= count_params(FoundNetwork(decided(run))) <= limit
@@ -111,20 +109,20 @@ def favouring(run, worth):
     for index, (decision, candidate) in enumerate(run.supernet.members):
         curvature[index] = worth(run.options.edges[decision], candidate)
     for cycle in range(1, 5):
-        run.prior.alive = run.cycle.controller.decide(curvature, cycle / 4)
+        run.prior.alive = run.cycle.policy.controller.decide(curvature, cycle / 4)
     return run.architecture()
 
 
 def test_no_node_takes_the_budget_of_the_others():
     torch.manual_seed(0)
-    size = untrained("darts").target.costs.params
+    size = untrained("darts").budgeted.costs.params
     run = untrained("darts", budget=Budget(params=size.base + 0.14 * int(size.costs.sum())))
     found = favouring(run, lambda edge, name: (1 + torch.rand(())) * 10 ** (edge.target == 5))
     assert max(len(node) for nodes in found.notation().values() for node in nodes) == 3
 
 
 def test_nodes_take_more_than_their_part_rather_than_leave_the_budget_unused():
-    size = untrained("darts").target.costs.params
+    size = untrained("darts").budgeted.costs.params
     limit = size.base + 0.4 * int(size.costs.sum())
     run = untrained("darts", budget=Budget(params=limit))
     found = favouring(run, lambda edge, name: 100 if "dil" in name else 1)

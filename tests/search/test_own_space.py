@@ -7,8 +7,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from bayesnas.errors import UserError
-from bayesnas.runs.capture import capture
 from bayesnas.graph.cost import count_macs, count_params
+from bayesnas.runs.capture import capture
 from bayesnas.search import Budget, Choice, Network, search
 from tools.benchmarks import made_up_tasks
 

@@ -12,6 +12,7 @@ from bayesnas.curvature import gate_curvature
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Loader, TrainingLoader
 from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.observer import Observer
 from bayesnas.engine.trainer import Trainer
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
@@ -23,7 +24,7 @@ from bayesnas.search.pipeline import Search
 from bayesnas.search.settings import SearchSettings
 from bayesnas.settings import Data, Network, Training
 from bayesnas.train import train
-from tests.models.cells import darts_v2
+from tests.models.cells import darts_v2, prepared
 
 NETWORK = Network(cells=5, channels=8)
 
@@ -50,7 +51,7 @@ def counted(architecture):
 def untrained_search(nodes, **changes):
     supernet = space("darts", (1, 9, 8), 3, cells=4, channels=4, nodes=nodes)
     checked = SearchSettings(network=NETWORK, **changes)
-    return Search(supernet, [None], checked, Hardware(checked))
+    return prepared(supernet, checked)
 
 
 def rough(shape, dead):
@@ -68,17 +69,17 @@ def rough(shape, dead):
 )
 def test_budgeted_cells_are_connected_and_never_too_large(seed, nodes, dead, measure, slack):
     torch.manual_seed(seed)
-    size = getattr(untrained_search(nodes).target.costs, measure)
+    size = getattr(untrained_search(nodes).budgeted.costs, measure)
     limit = size.base + slack * int(size.costs.sum())
     run = untrained_search(nodes, budget=Budget(**{measure: limit}))
     for progress in (0.5, 1):
-        run.prior.alive = run.cycle.controller.decide(
+        run.prior.alive = run.cycle.policy.controller.decide(
             rough(run.supernet.scale.shape, dead), progress
         )
         assert run.prior.variance().isfinite().all()
     found = run.architecture()
     assert all(is_connected(links, nodes) for links in found.cells.values())
-    assert counted(found) == run.target.sizes(run.prior.alive)
+    assert counted(found) == run.budgeted.sizes(run.prior.alive)
     assert counted(found)[measure] <= limit
 
 
@@ -96,7 +97,7 @@ def test_cells_pruned_as_published_are_connected(seed, nodes, dead):
 
 
 def test_an_impossible_budget_is_refused_with_the_least_size():
-    least = untrained_search(2).target.costs.params.base
+    least = untrained_search(2).budgeted.costs.params.base
     with pytest.raises(UserError, match=f"smallest network has {least:,}"):
         untrained_search(2, budget=Budget(params=least - 1))
 
@@ -155,7 +156,11 @@ def test_measuring_does_not_disturb_a_loader_with_one_iterator(digits):
     batches = list(Loader(digits, digits.train, 16))[:4]
     supernet = space("darts", (1, 8, 8), 10, cells=3, channels=4, nodes=1)
     options = {"epochs": 1, "cycles": 2, "warmup": 0, "network": NETWORK}
-    runs = (search(supernet, loader, **options) for loader in (batches, OneIterator(batches)))
+    checked = SearchSettings(**options)
+    searches = (
+        Search(supernet, x, checked, Hardware(checked)) for x in (batches, OneIterator(batches))
+    )
+    runs = (each.run(Observer()) for each in searches)
     torch.testing.assert_close(*(run.model.state_dict() for run in runs), rtol=0, atol=0)
 
 
@@ -187,9 +192,7 @@ def test_factored_ranks_a_trained_supernets_gates_as_exact_does(digits):
         Training(epochs=2, lr=0.1),
     )
     supernet.balance()
-    trainer = Trainer(
-        supernet, TrainingLoader(digits, 64), training, Hardware(training), gate_lr=0.1
-    )
+    trainer = Trainer(supernet, TrainingLoader(digits, 64), training, Hardware(training))
     trainer.train()
     assert trainer.evaluate(Loader(digits, digits.validation, 128))["accuracy"] > 0.9
     batches = list(Loader(digits, digits.train.subset(torch.arange(512)), 128))
@@ -221,7 +224,7 @@ def test_exact_gate_curvature_through_the_cpu_kernels_matches_autograd_in_float6
 def untrained_benchmark_cell(**changes):
     checked = SearchSettings(**changes)
     supernet = space("nasbench201", (3, 8, 8), 10, cells=3, channels=4)
-    return Search(supernet, [None], checked, Hardware(checked))
+    return prepared(supernet, checked)
 
 
 def test_rivals_for_an_edge_do_not_crowd_out_what_the_budget_has_room_for():
@@ -231,7 +234,7 @@ def test_rivals_for_an_edge_do_not_crowd_out_what_the_budget_has_room_for():
     for index, option in enumerate(run.supernet.members):
         curvature[index] = worth[option.candidate] * (1 + run.options.number[option] / 1000)
     for cycle in range(1, 11):
-        run.prior.alive = run.cycle.controller.decide(curvature, cycle / 10)
+        run.prior.alive = run.cycle.policy.controller.decide(curvature, cycle / 10)
     kept = sorted(link.operation for link in run.architecture().cells["cell"])
     assert kept == ["nor_conv_1x1"] * 4 + ["nor_conv_3x3"] * 2
 
@@ -239,10 +242,10 @@ def test_rivals_for_an_edge_do_not_crowd_out_what_the_budget_has_room_for():
 @pytest.mark.parametrize(("name", "variance"), [("nasbench201", 1), ("darts", 1), ("tree", 0.5**4)])
 def test_after_a_cycle_only_the_nodes_of_a_needed_cell_regain_unit_variance(name, variance):
     checked = SearchSettings()
-    run = Search(space(name, (3, 8, 8), 10, cells=3), [None], checked, Hardware(checked))
+    run = prepared(space(name, (3, 8, 8), 10, cells=3), checked)
     torch.nn.init.constant_(run.supernet.gate.weight, 0.5)
     run.supernet.fold()
-    run.cycle.remove([])
+    run.parts.cut(1)
     variances = run.supernet.variances()
     torch.testing.assert_close(variances, torch.full_like(variances, variance))
 

@@ -58,7 +58,7 @@ class NasBench201(Space):
         return "+".join(f"|{node}|" for node in nodes)
 
 
-class Cell(nn.Module):
+class BenchmarkCell(nn.Module):
     def __init__(self, links: Sequence[Link], channels: int, *, affine: bool) -> None:
         super().__init__()
         self.last = links[-1].target
@@ -92,7 +92,7 @@ class Stages(Body):
                 self.layers.append(Reduction(self.width))
                 self.width *= 2
             for _ in range(layout.cells // STAGES):
-                self.layers.append(Cell(links, self.width, affine=affine))
+                self.layers.append(BenchmarkCell(links, self.width, affine=affine))
         self.layers.append(nn.BatchNorm2d(self.width)).append(nn.ReLU())
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:

@@ -78,12 +78,12 @@ def einsum(flow: Flow, node: Node) -> Axes:
     for weight in range(2) if len(terms) == 2 and len(summed) == 1 else ():
         own, data = terms[weight], terms[1 - weight]
         written = set(own) - set(data)
-        if is_state(operands[weight]) and len(own) == 2 and len(written - {*summed}) == 1:
-            if summed[0] in own and data.count(summed[0]) == 1:
-                places = data.index(summed[0]), result.index(written.pop()), own.index(summed[0])
-                source = operands[1 - weight]
-                flow.layers.append(Layer(node, source, operands[weight], None, *places))
-                break
+        is_matrix = is_state(operands[weight]) and len(own) == 2 and len(written - {*summed}) == 1
+        if is_matrix and summed[0] in own and data.count(summed[0]) == 1:
+            places = data.index(summed[0]), result.index(written.pop()), own.index(summed[0])
+            source = operands[1 - weight]
+            flow.layers.append(Layer(node, source, operands[weight], None, *places))
+            break
     else:
         flow.ties.fix([axes[label] for label in summed], f"summed over by {describe(node)}")
     return [axes[label] for label in result]
