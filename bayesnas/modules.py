@@ -82,11 +82,12 @@ def evaluating_layers(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def start_training(model: nn.Module) -> None:
-    """`model.train()`, except for norms whose parameters are frozen: their statistics stay too."""
+def start_training(model: nn.Module, hold_norms: bool = False) -> None:
+    """`model.train()`, except that norms with frozen parameters keep their statistics too."""
     model.train()
     for norm in running_norms(model):
-        if norm.weight is not None and not any(p.requires_grad for p in norm.parameters()):
+        frozen = norm.weight is not None and not any(p.requires_grad for p in norm.parameters())
+        if frozen or hold_norms:
             norm.eval()
 
 

@@ -136,6 +136,9 @@ class Pruning(Training):
     latency_batch: int = setting(8, "samples in the batch that is timed", least=1)
     pull: float = setting(0.3, "how far a cycle moves gates to their posterior mean", least=0)
     noise_variance: float = setting(0.01, "with lambda, the curvature is divided by this", above=0)
+    safeguards: bool = setting(
+        True, "suit each tensor's steps to it, and let held-out data overrule harmful training"
+    )
     keep: list[str] = setting([], "patterns of layer names to leave whole, such as '[stem,*.fc]'")
 
     def __post_init__(self) -> None:

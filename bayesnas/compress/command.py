@@ -1,11 +1,12 @@
 """A compression from a named model to a run folder."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 from bayesnas.compress import onnx
 from bayesnas.compress.limits import timed_batch
-from bayesnas.compress.pipeline import Compression, CompressResult, Sized
+from bayesnas.compress.pipeline import Compression
+from bayesnas.compress.result import CompressResult, Sized
 from bayesnas.compress.settings import CompressCommand
 from bayesnas.compress.sources import Sources, check_classes
 from bayesnas.compress.summary import summarise
@@ -67,6 +68,7 @@ def run(settings: CompressCommand) -> None:
             sizes.append({"file": name, **counts, **held_out_scores(network, loaders)})
         return {
             **_figures(found, loaders, time),
+            "verdict": found.verdict and asdict(found.verdict),
             "zeros": found.zeros,
             "dense": _figures(found.dense, loaders, dense_time),
             "left_whole": found.left_whole,
@@ -76,7 +78,7 @@ def run(settings: CompressCommand) -> None:
         }
 
     def calibration(found: CompressResult) -> Result:
-        epochs = settings.epochs + (staged.dense.epochs or 0)
+        epochs = compression.trainer.total // len(loaders.train)
         return calibrate(found.model, loaders, folder, found.macs, epochs, settings.calibration)
 
     summary = partial(summarise, folder, settings)

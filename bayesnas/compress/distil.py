@@ -37,7 +37,7 @@ class Distillation:
             batch = replace(batch, targets=self._fixed.targets[rows])
             taught = self._lessons[rows] if self._share else None
         elif self._share:
-            taught = self._taught(batch.cloned())
+            taught = task.taught(self._teacher, batch)
         outputs = task.run(self._student, batch)
         if taught is None:
             return task.figures(outputs, batch)
@@ -45,16 +45,12 @@ class Distillation:
         figures = task.figures(outputs, batch)
         return figures._replace(loss=(1 - self._share) * figures.loss + self._share * imitation)
 
-    @torch.no_grad()
-    def _taught(self, batch: Batch) -> Tensor:
-        return self._task.predictions(self._task.for_inference(batch).run(self._teacher), batch)
-
     @cached_property
     def _lessons(self) -> Tensor:
         fixed = self._fixed
         assert fixed is not None
         in_order = Loader(fixed.dataset, fixed.split, fixed.batch_size, fixed.targets.device)
-        return torch.cat([self._taught(Batch((inputs,))) for inputs, _ in in_order])
+        return torch.cat([self._task.taught(self._teacher, Batch((x,))) for x, _ in in_order])
 
 
 class _Numbered:

@@ -1,57 +1,30 @@
 """From a model and batches to a smaller model of the same class."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from bayesnas.compress.distil import Distillation
 from bayesnas.compress.drawing import draw_widths
 from bayesnas.compress.format1 import OtherUnits, is_format_1, migrated, with_teacher
-from bayesnas.compress.gated import GatedModel
-from bayesnas.compress.limits import limits_of
-from bayesnas.compress.parts import UnitParts, WeightParts
-from bayesnas.compress.settings import CompressSettings
-from bayesnas.compress.snapshots import Snapshots
-from bayesnas.compress.whiten import Whitened
-from bayesnas.engine.cycle import Cycle
-from bayesnas.engine.descent import Descent, cosine, sgd, trainable
+from bayesnas.compress.reduction import Reduction
+from bayesnas.compress.result import CompressResult, Sized, handed_back, judged, sizes_of, zeros_of
+from bayesnas.compress.settings import LEAST_STEPS, USUAL_EPOCHS, CompressSettings
+from bayesnas.engine.descent import trainable
 from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.length import usual_epochs
 from bayesnas.engine.observer import CycleReport, Observer, State, within
-from bayesnas.engine.policies import FixedPenalty, MeetBudget, PenaltyPolicy
 from bayesnas.engine.progress import showing_progress
-from bayesnas.engine.rounds import Calibration, PenalisedFit
-from bayesnas.engine.scoring import reported
-from bayesnas.engine.trainer import Stage, Trainer
-from bayesnas.engine.workload import Customs, Workload, isolated, sort_keywords
-from bayesnas.kernels.substitutes import substitutes_for
+from bayesnas.engine.scoring import Scores, reported
+from bayesnas.engine.workload import Customs, Judged, Workload, isolated, sort_keywords
+from bayesnas.errors import UserError
 from bayesnas.modules import copy_model
 from bayesnas.surgery.plan import Plan
 from bayesnas.surgery.prunable import Prunable
-from bayesnas.surgery.repair import Repair
-from bayesnas.task import Batch, Batches, Figures
-
-
-@dataclass
-class Sized:
-    """A trainable model, in eval mode. `widths` has each layer's outputs; 0 once it is gone."""
-
-    model: nn.Module
-    params: int
-    macs: int
-    widths: dict[str, int]
-    score: float | None  # higher is better; None in a command that has no validation data
-
-
-@dataclass
-class CompressResult(Sized):
-    dense: Sized
-    plan: Plan  # from a dense instance of the class to `model`, over all compressions of it
-    zeros: int  # weights that are zero but could not be cut out; `params` counts them
-    left_whole: dict[str, str]  # the layers that keep all their outputs, and why
-    sizes: dict[float, nn.Module]  # as they were just after their cut, without fine-tuning
+from bayesnas.task import Batches
 
 
 def compress(
@@ -68,14 +41,13 @@ def compress(
     with isolated():
         compression = Compression(model, batches, settings, Hardware(settings), customs)
         with showing_progress("compress", progress) as observer:
-            return compression.run(observer)
+            result = compression.run(observer)
+            observer.log(str(result.verdict))
+            return result
 
 
 class Compression:
-    """Making one refuses a model, batches or a budget that cannot be used.
-
-    Steps are numbered through the dense stage, if there is one, the cycles and the fine-tuning.
-    """
+    """Making one refuses a model, batches or a budget that cannot be used."""
 
     def __init__(
         self,
@@ -89,140 +61,77 @@ class Compression:
         self.work = work = Workload(model, batches, hardware, customs or Customs())
         self.network = network = Prunable(work.model, work.example, work.task)
         network.leave_whole(settings.kept_among(list(network.widths())), "named by keep")
-        self.teacher, self.gated = network.plan.apply(work.model).eval(), GatedModel(network)
-        self._dense, self._dense_plan = self._sizes(), network.plan
-
-        length = len(work.batches) * bool(trainable(network.model))
-        self.start = (settings.dense.epochs or 0) * length
-        steps = round((1 - settings.finetune) * settings.epochs * length)
-        if settings.epochs and length:
-            settings = replace(settings, cycles=min(settings.cycles, steps or 1))
-        self.settings = settings
-        self.trainer = trainer = Trainer(self.gated, work.batches, settings, hardware, work.task)
-        trainer.total = self.start + settings.epochs * length
-        self._warm = self.start + settings.warmup * steps
-        self._calibration = Calibration(trainer, settings.curvature_samples)
-
-        self.parts: UnitParts | WeightParts
-        policy: PenaltyPolicy
-        if settings.lambda_ is None:
-            self.parts = UnitParts(self.gated, self._calibration, self._cut, settings)
-            limits = limits_of(network, work, settings, hardware)
-            policy = MeetBudget(self.parts.prior, limits, settings.pull)
+        self.dense = copy.copy(network)
+        self.teacher = self.dense.model = network.plan.apply(work.model).eval()
+        self.settings = _with_lengths(settings, network, work)
+        self.reduction = Reduction(network, work, self.settings, hardware)
+        self.trainer = self.reduction.trainer
+        if self.reduction.start:
+            self.trainer.saved["teacher"] = self.teacher
+            self.reduction.begin_dense()
         else:
-            self.parts = WeightParts(self.gated, self._calibration, self._cut, settings)
-            policy = FixedPenalty(self.parts.prior, settings, settings.lr)
-        prior, span = self.parts.prior, (self._warm, self.start + steps, settings.cycles)
-        fit = PenalisedFit(trainer, prior, policy, self.parts.shrink, *span) if steps else None
-        self.cycle = Cycle(
-            prior, self.parts, policy, settings.cycles, fit=fit, share=hardware.share
-        )
-
-        self.snapshots = Snapshots(network, settings.sizes)
-        trainer.saved = {"network": network, "gate": self.gated.gate, "sizes": self.snapshots}
-        trainer.saved |= {"cycle": self.cycle, "policy": policy}
-        trainer.saved |= {"teacher": self.teacher} if self.start else {}
-        self._begin_pruning()  # so that a wrong optimiser is refused now
-        self._dense_score = None if self.start else self._score(self.teacher, self._dense_plan)
+            self._begin_pruning()
+            _ = self._before  # so that a `score` that fails does so now
 
     def run(self, observer: Observer) -> CompressResult:
-        trainer, settings = self.trainer, self.settings
+        trainer, settings, reduction = self.trainer, self.settings, self.reduction
         trainer.observer = observer
         if (state := observer.restore()) is not None:
             self._load_format_1(state) if is_format_1(state) else self._load(state)
-        elif self.start:
-            self._begin_dense()
 
-        if self.start and trainer.step <= self.start and not self.cycle.done:
-            self._use_gates(settings.dense.noise)
-            self._train_until(self.start, "dense")
+        if reduction.in_dense_stage:
+            reduction.use_gates(settings.dense.noise)
+            self._train_until(reduction.start, "dense")
             trainer.hardware.share(self.network.model.buffers())
             self.teacher.load_state_dict(self.network.model.state_dict())
             self._begin_pruning()
 
-        self._use_gates(settings.noise, moving=settings.lambda_ is None)
-        for report in self.cycle.run():
+        reduction.use_gates(settings.noise, moving=settings.lambda_ is None)
+        for report in reduction.cycle.run():
             self._report(report)
             trainer.save()
 
-        self._use_gates(settings.noise)
         if trainer.step == trainer.total:
-            self._calibration.refresh_norms(self._calibration.draw(0))
-        self._train_until(trainer.total, "fine-tuning", self.parts.holding())
+            reduction.finish_without_training()
+        reduction.use_gates(settings.noise)
+        self._train_until(trainer.total, "fine-tuning", reduction.parts.holding())
         trainer.save()
-        observer.figure(trainer.step, "widths", self._draw)
-        return self._result()
+        trainer.hardware.share(self.network.model.buffers())
+        return self._result(observer)
 
-    def _begin_dense(self) -> None:
-        optimizer = sgd(self.settings, lr=self.settings.dense.lr)
-        named, decay = trainable(self.network.model, "network"), cosine(0, self.start)
-        descent = self.work.descent(named, optimizer, decay, self.start)
-        self._begin(self.work.batches, self.trainer.figures, [descent])
+    @cached_property
+    def _before(self) -> Judged | None:
+        return judged(self.work, self.dense, self.teacher)
 
     def _begin_pruning(self) -> None:
-        settings, work, total = self.settings, self.work, self.trainer.total
-        decay, optimizer, descents = cosine(self.start, total), sgd(settings), []
-        # The published penalty's steps are sized to match those of SGD.
-        if settings.whiten and settings.lambda_ is None:
-            options = {name: getattr(settings, name) for name in ("lr", "momentum", "weight_decay")}
-            optimizer = partial(Whitened, steps=total - self.start, **options)
-        if total > self.start:
-            named = trainable(self.network.model, "network")
-            descents.append(work.descent(named, optimizer, decay, total - self.start))
-        if total > self.start and settings.gate_lr:
-            gates = sgd(settings, lr=settings.gate_lr, weight_decay=0)
-            named = trainable(self.gated.gate, "gate")
-            descents.append(Descent(named, gates, lambda step: decay(step) * (step >= self._warm)))
-        task = work.task.softened(settings.softening)
-        taught = Distillation(self.gated, self.teacher, task, work.batches, settings.distil)
-        self._begin(taught.batches, taught, descents)
-
-    def _begin(
-        self, batches: Batches, objective: Callable[[Batch], Figures], descents: list[Descent]
-    ) -> None:
-        def counted(batch: Batch) -> Figures:
-            self.gated.samples = batch.samples
-            return objective(batch)
-
-        context = substitutes_for(self.network.model, autocast=self.trainer.hardware.mixed)
-        self.trainer.begin(Stage(batches, counted, descents, context))
+        settings = self.settings
+        self._on_training_data = scores = self.work.on_training_data(
+            self.teacher, self.reduction.calibration.draw(0)
+        )
+        if settings.safeguards and settings.epochs and settings.distil:
+            _check_teacher(scores)
+        self.reduction.begin_pruning(self.teacher, scores)
 
     def _load(self, state: State) -> None:
         self.trainer.load(state)
-        self.work.place(self.network.model)
-        self.gated.follow()
-        in_dense_stage = self.start and self.trainer.step <= self.start and not self.cycle.done
-        self._begin_dense() if in_dense_stage else self._begin_pruning()
-        self.trainer.load_momenta(state)
+        self.reduction.follow()
+        self.reduction.begin_dense() if self.reduction.in_dense_stage else self._begin_pruning()
+        self.trainer.load_stage(state)
 
     def _load_format_1(self, state: State) -> None:
-        batches, of_units = self._calibration.draw(0), self.settings.lambda_ is None
+        reduction, of_units = self.reduction, self.settings.lambda_ is None
         try:
-            self._load(migrated(state, self.network, batches, of_units))
+            self._load(migrated(state, self.network, reduction.calibration.draw(0), of_units))
         except OtherUnits:
             self.trainer.observer.log("This model's units have changed, so pruning starts again.")
-            taught = with_teacher(state, self.network) if state["step"] > self.start else {}
-            if taught := within(taught, "teacher"):
-                self.teacher.load_state_dict(taught)
-                self.network.model.load_state_dict(taught)
-                self.trainer.step = self.start
-            elif self.start:
-                self._begin_dense()
+            if reduction.start and state["step"] > reduction.start:
+                self.network.model.load_state_dict(
+                    within(with_teacher(state, self.network), "teacher")
+                )
+                self.trainer.step = reduction.start
         # What the class does not tolerate has come back, so the last cycle may have to run again.
-        if not self.cycle.policy.met():
-            self.cycle.done = min(self.cycle.done, self.cycle.rounds - 1)
-
-    def _cut(self, keep: Tensor, repair: Repair) -> None:
-        plan = self.network.cut(keep, repair)
-        # Each rank has fitted the cut on its own samples; all take the first one's.
-        self.work.place(self.network.model)
-        self.gated.follow()
-        self.snapshots.take(self.network)
-        self.trainer.follow(lambda name, state: plan.part(name.removeprefix("network."), state))
-
-    def _use_gates(self, noise: float, *, moving: bool = False) -> None:
-        self.gated.active, self.gated.noise = moving or noise > 0, noise
-        self.gated.learning = moving and self.settings.gate_lr > 0
+        if not reduction.cycle.policy.met():
+            reduction.cycle.done = min(reduction.cycle.done, reduction.cycle.rounds - 1)
 
     def _train_until(self, end: int, stage: str, after: Callable[[], None] | None = None) -> None:
         trainer, length = self.trainer, len(self.trainer.batches)
@@ -233,17 +142,17 @@ class Compression:
             trainer.observer.log(f"epoch {epoch}/{trainer.total // length}: {stage}{scores}")
 
     def _validated(self, step: int) -> str:
-        if not self.trainer.observer.wants_scores:
-            return ""
-        scores = self.work.evaluate(self.network.model, self.teacher)
-        return reported(self.trainer.observer, step, scores)
+        observer = self.trainer.observer
+        scores = observer.wants_scores and self.work.evaluate(self.network.model, self.teacher)
+        return reported(observer, step, scores or None)
 
     def _report(self, report: CycleReport) -> None:
-        observer, now, layers = self.trainer.observer, self._sizes(), self.parts.layers
-        step = self.trainer.step
-        if self.trainer.total == self.start:  # without training, the cycles are the progress
-            observer.progress(step := self.start + report.cycle, self.start + self.cycle.rounds)
-        sizes = {"params": now["params"], "macs": now["macs"], "zeros": self._zeros()}
+        observer, step, reduction = self.trainer.observer, self.trainer.step, self.reduction
+        now, layers = sizes_of(self.network), reduction.parts.layers
+        if not self.settings.epochs:  # the cycles are then the progress
+            step = reduction.start + report.cycle
+            observer.progress(step, reduction.start + reduction.cycle.rounds)
+        sizes = {"params": now["params"], "macs": now["macs"], "zeros": zeros_of(self.network)}
         observer.scalars(step, report.pooled(list(layers.values())).scalars(list(layers)))
         observer.scalars(step, {f"size/{name}": size for name, size in sizes.items()})
         observer.scalars(step, {f"width/{name}": n for name, n in now["widths"].items()})
@@ -251,43 +160,81 @@ class Compression:
         line += f", {sizes['zeros']:,} zeros" if self.settings.lambda_ else ""
         observer.log(f"cycle {report.cycle}: {line}{self._validated(step)}")
 
-    def _result(self) -> CompressResult:
-        network, teacher = self.network, self.teacher
-        self.trainer.hardware.share(network.model.buffers())
-        dense_score = self._score(teacher, self._dense_plan) if self.start else self._dense_score
+    def _cut_alone(self, trained: Judged) -> tuple[Reduction, Judged] | None:
+        """What `epochs=0` gives, if that is better. It is given up as soon as it falls behind."""
+        network = copy.copy(self.dense)
+        network.model = copy_model(self.teacher)
+        network.narrow_attentions()
+        dense = replace(self.settings.dense, epochs=0)
+        settings = replace(self.settings, epochs=0, dense=dense)
+        reduction = Reduction(network, self.work, settings, self.trainer.hardware)
+        reduction.begin_pruning(self.teacher, self._on_training_data)
+        for _ in reduction.cycle.run():
+            reduction.finish_without_training()
+            found = judged(self.work, network, self.teacher)
+            assert found is not None
+            if found.rank <= trained.rank:
+                return None
+        return reduction, found  # type: ignore[return-value]
+
+    def _result(self, observer: Observer) -> CompressResult:
+        settings, work, reduction, note = self.settings, self.work, self.reduction, ""
+        before, after = self._before, judged(work, self.network, self.teacher)
+        checks = settings.safeguards and settings.epochs and settings.lambda_ is None
+        if checks and before and after and after.rank < before.rank:
+            observer.log("Comparing with the cut alone")
+            if better := self._cut_alone(after):
+                (reduction, after), note = (
+                    better,
+                    "Training did worse than the cut alone, which is kept.",
+                )
+        self.network = network = reduction.network
+        widths = self.dense.widths(), network.widths()
+        observer.figure(self.trainer.step, "widths", partial(draw_widths, *widths))
         dense = Sized(
-            self._handed_back(teacher, self._dense_plan), **self._dense, score=dense_score
+            handed_back(work, self.dense), **sizes_of(self.dense), score=before and before.score
         )
-        taken = self.snapshots.taken
         return CompressResult(
-            model := self._handed_back(network.model, network.plan),
-            **self._sizes(),
-            score=self._score(network.model, network.plan),
+            model := handed_back(work, network),
+            **sizes_of(network),
+            score=after and after.score,
             dense=dense,
+            verdict=work.verdict(before, after, note),
             plan=Plan.of(model),
-            zeros=self._zeros(),
+            zeros=zeros_of(network),
             left_whole=network.left_whole,
-            sizes={x: self._handed_back(taken[x].model, taken[x].plan) for x in taken},
+            sizes={x: handed_back(work, taken) for x, taken in reduction.snapshots.taken.items()},
         )
 
-    def _handed_back(self, trained: nn.Module, plan: Plan) -> nn.Module:
-        """A new copy of the user's model, cut by `plan`, with the values of `trained`."""
-        model = plan.apply(copy_model(self.work.given))
-        model.load_state_dict(trained.state_dict())
-        if plan != Plan():
-            Plan.of(self.work.given).then(plan).mark(model)
-        return self.work.placed_as_given(model)
 
-    def _score(self, trained: nn.Module, plan: Plan) -> float | None:
-        return self.work.score(trained, partial(self._handed_back, trained, plan), self.teacher)
+def _with_lengths(
+    settings: CompressSettings, network: Prunable, work: Workload
+) -> CompressSettings:
+    macs, batches = float(network.macs(network.keep)) * work.example.samples, len(work.batches)
+    usual = usual_epochs(USUAL_EPOCHS, LEAST_STEPS, batches, macs)
+    epochs = usual if settings.epochs is None else settings.epochs
+    dense = (epochs or usual) if settings.dense.epochs is None else settings.dense.epochs
+    if not trainable(network.model):
+        epochs = dense = 0
+    cycles, steps = settings.cycles, round((1 - settings.finetune) * epochs * batches)
+    # Under a budget, small cuts are better than one large one even with no step between them.
+    if epochs and not (settings.safeguards and settings.lambda_ is None):
+        cycles = min(cycles, steps or 1)
+    return replace(
+        settings, epochs=epochs, cycles=cycles, dense=replace(settings.dense, epochs=dense)
+    )
 
-    def _sizes(self) -> dict[str, Any]:
-        network = self.network
-        params, macs = (int(cost(network.keep)) for cost in (network.params, network.macs))
-        return {"params": params, "macs": macs, "widths": network.widths()}
 
-    def _zeros(self) -> int:
-        return sum(int((weight == 0).sum()) for weight in self.network.layer_weights().values())
-
-    def _draw(self) -> object:
-        return draw_widths(self._dense["widths"], self.network.widths())
+def _check_teacher(scores: Scores) -> None:
+    if scores.chance is None or scores.chance.beaten:
+        return
+    found = f"a loss of {scores.loss:.4g}"
+    if scores.chance.score is not None and scores.accuracy is not None:
+        found = f"an accuracy of {scores.accuracy:.1%}, where chance is {scores.chance.score:.1%},"
+    elif scores.chance.score is not None:
+        found += f", where a constant has {-scores.chance.score:.4g},"
+    raise UserError(
+        f"The dense model is no better than chance, so it cannot teach: it has {found} on "
+        f"{scores.samples:,} training samples. Check its weights, the inputs' scaling and the "
+        "labels; train it first (dense.epochs); or set distil=0."
+    )

@@ -8,6 +8,7 @@ from bayesnas.settings import Checked, Command, Cutout, Pruning, setting, with_d
 from bayesnas.uncertainty.settings import Calibrated
 
 DEFAULT_MACS = 0.5
+USUAL_EPOCHS, LEAST_STEPS = 10, 300
 
 
 @dataclass
@@ -38,7 +39,9 @@ class Dense(Checked):
 class CompressSettings(Pruning):
     """`epochs` cover pruning and fine-tuning. The default budget is half the MACs."""
 
-    epochs: int = setting(10, "passes over the training data; 0 cuts and repairs only", least=0)
+    epochs: int | None = setting(  # type: ignore[assignment]
+        None, "passes over the data; 0 only cuts and repairs; else about 10", least=0
+    )
     lr: float = with_default(Pruning, "lr", 0.02)
     weight_decay: float = with_default(Pruning, "weight_decay", 5e-4)
     warmup: float = with_default(Pruning, "warmup", 0.0)
@@ -57,7 +60,7 @@ class CompressSettings(Pruning):
         super().__post_init__()
         if not all(0 < size < 1 for size in self.sizes):
             raise UserError(f"sizes={self.sizes} is out of range: give fractions between 0 and 1.")
-        if self.lambda_ is not None and not self.epochs:
+        if self.lambda_ is not None and self.epochs == 0:
             raise UserError("lambda acts through training: set epochs above 0, or give a budget.")
         if self.prior.given() and self.lambda_ is None:
             raise UserError("Priors on weights have a fixed penalty: set lambda, and no budget.")

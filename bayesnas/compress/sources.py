@@ -34,7 +34,7 @@ class StartingPoint:
 
     model: nn.Module
     dataset: Dataset
-    dense_epochs: int  # of training before compression
+    dense_epochs: int | None  # of training before compression; None for as many as follow it
     as_given: bool  # whether the dense model stays one that the user has already
     facts: dict[str, str]  # for the summary
 
@@ -67,8 +67,7 @@ class Sources:
         """Fit the inputs' scaling and a new head, on training data. Call it once."""
         settings, model, dataset = self._settings, self._model, self.dataset
         if not (self._trained or self._transfer):
-            epochs = settings.epochs if settings.dense.epochs is None else settings.dense.epochs
-            return StartingPoint(model, self._for_new_weights(), epochs, False, {})
+            return StartingPoint(model, self._for_new_weights(), settings.dense.epochs, False, {})
         if not self._adapts:
             return StartingPoint(model, dataset, 0, True, {})
 

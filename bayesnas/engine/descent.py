@@ -61,6 +61,10 @@ class Descent:
         if isinstance(self._scheduler, ReduceLROnPlateau):
             raise UserError("The schedule steps after every batch, with no metric: use another.")
 
+    @property
+    def peak(self) -> float:
+        return self._peaks[0]
+
     def lr(self, step: int) -> float:
         if self._scheduler:
             return float(self.optimizer.param_groups[0]["lr"])

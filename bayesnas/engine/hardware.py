@@ -5,6 +5,7 @@ import os
 import subprocess
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
 import torch
 from lightning_fabric import Fabric
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 
 from bayesnas.errors import UserError
 from bayesnas.settings import Training
+
+Agreed = TypeVar("Agreed")
 
 
 class Hardware:
@@ -81,6 +84,10 @@ class Hardware:
             parts = flat.div_(self.ranks).split([tensor.numel() for tensor in tensors])
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.copy_(part.view(tensor.shape))
+
+    def agreed(self, value: Agreed) -> Agreed:
+        """The first rank's."""
+        return self._fabric.broadcast(value) if self.ranks > 1 else value
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite each tensor with the first rank's."""

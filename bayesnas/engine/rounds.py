@@ -91,7 +91,7 @@ class Calibration:
         trainer, model = self.trainer, self.trainer.model
         batches = [batch for batch in batches[: (len(batches) + 1) // 2] if batch.samples > 1]
         with keeping_modes(model), trainer.hardware.autocast():
-            start_training(model)
+            start_training(model, trainer.stage.holds_norms)
             momenta = {norm: norm.momentum for norm in running_norms(model)}
             for count, batch in enumerate(batches if momenta else (), 1):
                 for norm in momenta:

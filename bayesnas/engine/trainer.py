@@ -16,7 +16,8 @@ from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer, State, within
 from bayesnas.engine.replay import Replay
-from bayesnas.engine.scoring import evaluate
+from bayesnas.engine.scoring import Scores, evaluate
+from bayesnas.engine.step_guard import StepGuard
 from bayesnas.errors import Stopped, UserError
 from bayesnas.kernels.substitutes import Substituting
 from bayesnas.modules import start_training
@@ -49,6 +50,8 @@ class Stage:
     objective: Callable[[Batch], Figures]
     descents: Sequence[Descent]
     context: AbstractContextManager[Any] = field(default_factory=nullcontext)
+    guard: StepGuard | None = None
+    holds_norms: bool = False  # whether they keep their stored statistics
 
 
 class Trainer:
@@ -108,7 +111,7 @@ class Trainer:
     def train(self, until: int | None = None, after_step: Callable[[], None] | None = None) -> None:
         """Go on to step `until`, or to the end."""
         until, parameters = self.total if until is None else until, self.parameters
-        start_training(self.model)
+        start_training(self.model, self.stage.holds_norms)
         while self.step < until:
             stop = self._update(self._next_batch(), parameters)
             if after_step is not None:
@@ -123,7 +126,7 @@ class Trainer:
                 self.hardware.wait()  # or a launcher may end the rank that is still saving
                 raise Stopped
 
-    def evaluate(self, batches: Batches) -> dict[str, float]:
+    def evaluate(self, batches: Batches) -> Scores:
         return evaluate(self.model, batches, self.task, self.hardware)
 
     def another_pass(self) -> Iterator[Batch]:
@@ -143,6 +146,7 @@ class Trainer:
     def state(self) -> State:
         parts = {name: part.state_dict() for name, part in self.saved.items()}
         parts["momentum"] = {k: v for d in self.stage.descents for k, v in d.momenta().items()}
+        parts["guard"] = self.stage.guard.state_dict() if self.stage.guard else {}
         state = {f"{name}.{key}": x for name, part in parts.items() for key, x in part.items()}
         return state | {"step": torch.tensor(self.step)}
 
@@ -152,7 +156,9 @@ class Trainer:
             part.load_state_dict(within(state, name))
         self.step, self._stream = int(state["step"]), None
 
-    def load_momenta(self, state: State) -> None:
+    def load_stage(self, state: State) -> None:
+        if self.stage.guard is not None:
+            self.stage.guard.load_state_dict(within(state, "guard"))
         for descent in self.stage.descents:
             descent.load_momenta(within(state, "momentum"))
 
@@ -199,7 +205,10 @@ class Trainer:
             grads = [p.grad for p in parameters if p.grad is not None]
             self.hardware.average([*grads, figures, votes])
             stop = bool(votes)
-        norm = nn.utils.clip_grad_norm_(parameters, self.settings.clip, foreach=True)
+        if self.stage.guard is None:
+            norm = nn.utils.clip_grad_norm_(parameters, self.settings.clip, foreach=True)
+        else:
+            norm = self.stage.guard.apply(figures[0], self.settings.clip, self.step)
         for descent in self.stage.descents:
             descent.step(self.step)
         self._recent.append(torch.cat([figures, norm[None].to(figures)]))

@@ -1,23 +1,28 @@
 """A user's model and batches, made ready to train, and the model handed back as it came."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from bayesnas.engine.descent import Decay, Descent, MakeOptimizer, MakeSchedule
 from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.scoring import evaluate
+from bayesnas.engine.scoring import Scores, evaluate
+from bayesnas.engine.step_guard import StepGuard
+from bayesnas.engine.verdict import Verdict
 from bayesnas.errors import UserError, first_line
 from bayesnas.modules import check_module, copy_model, named_tensors, start_training
-from bayesnas.settings import Schema, from_keywords
-from bayesnas.task import Batches, Loss, task_for
+from bayesnas.settings import Pruning, Schema, from_keywords
+from bayesnas.task import Batch, Batches, Loss, task_for
 from bayesnas.task.batch import check_batches
 from bayesnas.task.splitting import split_batches
+
+USUAL_LOSSES = 0.03, 30.0  # a loss of the user's that starts outside these is scaled into them
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,17 @@ def isolated() -> Iterator[None]:
         yield
 
 
+class Judged(NamedTuple):
+    score: float
+    scores: Scores | None  # behind it, unless it is the user's own
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Accuracies on few samples often tie. A score that is no number is the worst."""
+        key = self.score, -self.scores.loss if self.scores else 0.0
+        return (-math.inf, 0.0) if math.isnan(sum(key)) else key
+
+
 class Workload:
     """`model` is a copy on the device, in float32 at least. What does not fit is refused."""
 
@@ -76,10 +92,11 @@ class Workload:
             check_batches(self.validation, "validation batches")
             form = task_for(self.model, next(iter(self.validation)), customs.loss).form
             self._scoring = replace(task, form=form)
+        self._held_out = True
         if customs.split:
             holding_out = self.validation is None and customs.score is None
-            self.batches, held_out = split_batches(batches, task, holding_out)
-            self.validation = self.validation or held_out
+            self.batches, scored, apart = split_batches(batches, task, holding_out)
+            self.validation, self._held_out = self.validation or scored, apart or not holding_out
         self._channels_last = ours or self._takes_channels_last()
         self.place(self.model)
 
@@ -92,29 +109,59 @@ class Workload:
         schedule = self.customs.schedule and (self.customs.schedule, steps)
         return Descent(named, self.customs.optimizer or usual, decay, schedule)
 
-    def evaluate(self, model: nn.Module, teacher: nn.Module | None = None) -> dict[str, float]:
-        """Nothing if there are no validation data."""
+    def guard(
+        self, descents: Sequence[Descent], settings: Pruning, scores: Scores
+    ) -> StepGuard | None:
+        """For our own optimisers, which then do no decay. `scores` are on training data."""
+        if not self.guards(settings) or not descents:
+            return None
+        if scores.chance is None:  # nothing says what units the loss is in
+            size = abs(scores.loss) or 1.0
+            scale = min(max(size, USUAL_LOSSES[0]), USUAL_LOSSES[1]) / size
+        else:
+            scale = 1 / (scores.chance.variance or 1.0)
+        return StepGuard(descents, settings.weight_decay / (1 - settings.momentum), scale)
+
+    def guards(self, settings: Pruning) -> bool:
+        """The published penalty's steps are sized to match those of plain SGD."""
+        return settings.safeguards and self.customs.optimizer is None and settings.lambda_ is None
+
+    def on_training_data(self, model: nn.Module, batches: Sequence[Batch]) -> Scores:
+        """The first rank's, so that all ranks act alike."""
+        return self._hardware.agreed(evaluate(model, batches, self.task, self._hardware, model))
+
+    def evaluate(self, model: nn.Module, teacher: nn.Module | None = None) -> Scores | None:
         if self.validation is None:
-            return {}
+            return None
         return evaluate(model, self.validation, self._scoring, self._hardware, teacher)
 
-    def score(
-        self,
-        model: nn.Module,
-        handed_back: Callable[[], nn.Module],
-        teacher: nn.Module | None = None,
-    ) -> float | None:
-        """The user's `score` of the model as they would get it; else the accuracy, or minus the
-        loss, on the validation data.
+    def judge(
+        self, model: nn.Module, handed_back: Callable[[], nn.Module], teacher: nn.Module | None
+    ) -> Judged | None:
+        """By the user's `score` of the model as they would get it; else by the accuracy, or minus
+        the loss, on the validation data.
         """
         if self.customs.score is None:
-            scores = self.evaluate(model, teacher)
-            return scores.get("accuracy", -scores["loss"]) if scores else None
+            scores = self._hardware.agreed(self.evaluate(model, teacher))
+            return scores and Judged(scores.score, scores)
         try:
             with self._hardware.forked_randomness(), torch.no_grad():
-                return float(self.customs.score(handed_back()))
+                score = float(self.customs.score(handed_back()))
         except Exception as error:  # the user's own code ran
             raise UserError(f"score(model) must give a number: {first_line(error)}") from error
+        return Judged(self._hardware.agreed(score), None)
+
+    def verdict(
+        self, before: Judged | None, after: Judged | None, note: str = ""
+    ) -> Verdict | None:
+        if after is None:
+            return None
+        first, scores = before and before.score, after.scores
+        if scores is None:
+            return Verdict("score", first, after.score, None, True, None, note)
+        measure = "loss" if scores.accuracy is None else "accuracy"
+        chance = scores.chance and scores.chance.score
+        return Verdict(measure, first, after.score, scores.samples, self._held_out, chance, note)
 
     def placed_as_given(self, model: nn.Module) -> nn.Module:
         """In place and in eval mode: each tensor gets its first device, type and memory format."""

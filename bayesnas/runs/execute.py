@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
+from bayesnas.engine.verdict import Verdict
 from bayesnas.errors import UserError
 from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.memory import reusing_memory
@@ -35,6 +36,7 @@ def execute(
 
     def summary_of(result: Result) -> Summary:
         summary = summarise(result)
+        summary.verdict = str(Verdict(**result["verdict"])) if result.get("verdict") else ""
         summary.facts["time"] = str(timedelta(seconds=round(result["seconds"])))
         return summary
 

@@ -16,10 +16,12 @@ class Summary:
     next_step: str
     tables: dict[str, Sequence[Sequence[str]]] = field(default_factory=dict)
     figures: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    verdict: str = ""
 
     def __str__(self) -> str:
         blocks = [f"{title}\n{_aligned(rows)}" for title, rows in self.tables.items()]
-        return "\n" + "\n\n".join([*blocks, _aligned(list(self.facts.items())), self.next_step])
+        parts = [self.verdict, *blocks, _aligned(list(self.facts.items())), self.next_step]
+        return "\n" + "\n\n".join(filter(None, parts))
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:

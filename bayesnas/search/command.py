@@ -3,7 +3,7 @@
 import shlex
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 from bayesnas.data.load import load_dataset
@@ -41,6 +41,7 @@ def run(settings: SearchCommand) -> None:
         architecture = replace(found.architecture, dataset=dataset.name)
         folder.write("architecture.json", architecture.to_json().encode())
         result = {"params": found.params, "macs": found.macs, "cell": architecture.notation()}
+        result["verdict"] = found.verdict and asdict(found.verdict)
         with suppress(UserError):  # few cells fit one
             result["genotype"] = architecture.to_genotype()
         return result

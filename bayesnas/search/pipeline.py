@@ -1,7 +1,7 @@
 """From a model with choices, and batches, to the candidates that are worth keeping."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,17 @@ from bayesnas.bayes.quota import Quota
 from bayesnas.engine.cycle import Cycle
 from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.length import usual_epochs
 from bayesnas.engine.observer import CycleReport, Observer, State
 from bayesnas.engine.policies import FixedPenalty, MeetBudget, PenaltyPolicy
 from bayesnas.engine.progress import showing_progress
 from bayesnas.engine.rounds import Calibration, PenalisedFit
 from bayesnas.engine.scoring import reported
 from bayesnas.engine.trainer import Stage, Trainer
-from bayesnas.engine.workload import Customs, Workload, isolated, sort_keywords
+from bayesnas.engine.verdict import Verdict
+from bayesnas.engine.workload import Customs, Judged, Workload, isolated, sort_keywords
 from bayesnas.errors import UserError
+from bayesnas.graph.cost import count_macs
 from bayesnas.kernels.substitutes import substitutes_for
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork
@@ -32,7 +35,7 @@ from bayesnas.modules import check_module, copy_model
 from bayesnas.runs.drawing import draw_cells
 from bayesnas.search.budgeted import BudgetedNetwork, budgeted_cells, network_to_train
 from bayesnas.search.candidates import Candidates
-from bayesnas.search.settings import OWN_FINETUNE, SearchSettings
+from bayesnas.search.settings import OWN_FINETUNE, OWN_LEAST_STEPS, USUAL_EPOCHS, SearchSettings
 from bayesnas.task import Batch, Batches, Figures
 
 
@@ -56,6 +59,7 @@ class SearchResult:
     macs: int
     score: float | None  # of `model`; higher is better. None in a command without validation data
     dense: AllCandidates
+    verdict: Verdict | None  # both scores, with their samples and chance level
 
 
 def search(
@@ -72,7 +76,9 @@ def search(
     with isolated():
         prepared = Search(model, batches, settings, Hardware(settings), customs)
         with showing_progress("search", progress) as observer:
-            return prepared.run(observer)
+            found = prepared.run(observer)
+            observer.log(str(found.verdict))
+            return found
 
 
 class Search:
@@ -89,14 +95,14 @@ class Search:
     ) -> None:
         """`data` are those of the network to train, if they are not the supernet's."""
         hardware.seed(settings.seed)
-        self.settings = settings
         check_module(model)
         Options(model)  # a mistake in the choices would look like one in the batches
         ours = isinstance(model, FoundNetwork)
         self.work = work = Workload(model, batches, hardware, customs or Customs(), ours)
         # Without labels, the model with all its candidates gives the targets.
         self.teacher = None if work.task.labelled else copy_model(work.model).eval()
-        self._set_aside_kept(work.model)
+        _set_aside_kept(work.model, settings)
+        self.settings = settings = replace(settings, epochs=settings.epochs or _epochs(work, ours))
         self.supernet = Supernet(work.model)
         work.place(self.supernet)
         self.options, tempers = self.supernet.options, settings.lambda_ is None
@@ -113,7 +119,8 @@ class Search:
 
         self.cells: Architecture | None = None
         limits = self._limits(work.model, data, hardware)
-        self._dense = AllCandidates(**self._sizes(), score=None)
+        self._dense_sizes = self._sizes()
+        self._before: Judged | None = None
         policy: PenaltyPolicy = (
             MeetBudget(prior, limits, settings.pull, self._quotas(limits))
             if tempers
@@ -131,7 +138,7 @@ class Search:
         trainer.saved |= {"cycle": self.cycle, "cycle.controller": policy}
         self._begin()
         if work.customs.score is not None:
-            self._score()  # so that a wrong one is refused now
+            self._judge()  # so that a wrong one is refused now
 
     def run(self, observer: Observer) -> SearchResult:
         trainer, prior = self.trainer, self.prior
@@ -154,20 +161,19 @@ class Search:
         for option in self._variances():
             chosen[option[0]].append(self.options.labels[option])
         sizes = self._sizes() if self.cells else self.budgeted.counted(prior.alive)
-        params, macs, model = sizes["params"], sizes["macs"], self._handed_back()
+        before, after = self._before, self._judge()
         return SearchResult(
-            model, chosen, self.architecture(), params, macs, self._score(), self._dense
+            self._handed_back(),
+            chosen,
+            self.architecture(),
+            **sizes,
+            score=after and after.score,
+            dense=AllCandidates(**self._dense_sizes, score=before and before.score),
+            verdict=self.work.verdict(before, after),
         )
 
     def architecture(self) -> Architecture | None:
         return self.cells and self.cells.keeping(self._variances())
-
-    def _set_aside_kept(self, model: nn.Module) -> None:
-        if self.settings.keep and isinstance(model, FoundNetwork):
-            raise UserError("keep is for the choices in your own model, not for a built-in space.")
-        kept = self.settings.kept_among([name for name, _ in named_choices(model)])
-        for name, choice in named_choices(model):
-            choice.decided = name in kept
 
     def _limits(self, model: nn.Module, data: Layout | None, hardware: Hardware) -> list[Limit]:
         settings, budget = self.settings, self.settings.budget.given()
@@ -204,13 +210,19 @@ class Search:
             sgd(settings, lr=settings.gate_lr, weight_decay=0),
             lambda step: decay(step) * (step >= warm),
         )
+        # The built-in spaces have kernels and learning rates of their own.
+        guards, guard = not self.cells and self.work.guards(settings), None
+        optimizer = sgd(settings, weight_decay=0) if guards else sgd(settings)
         named = trainable(supernet.model, "model")
-        weights = [self.work.descent(named, sgd(settings), decay, trainer.total)] if named else []
-        # The built-in spaces have kernels of their own.
+        descents = [self.work.descent(named, optimizer, decay, trainer.total)] if named else []
+        descents.append(gates)
+        if guards:
+            scores = self.work.on_training_data(supernet, self._calibration.draw(0))
+            guard = self.work.guard(descents, settings, scores)
         mixed = trainer.hardware.mixed
         context = nullcontext() if self.cells else substitutes_for(supernet, autocast=mixed)
         objective = trainer.figures if self.teacher is None else self._imitation
-        trainer.begin(Stage(self.work.batches, objective, [*weights, gates], context))
+        trainer.begin(Stage(self.work.batches, objective, descents, context, guard))
 
     def _imitation(self, batch: Batch) -> Figures:
         assert self.teacher is not None
@@ -219,13 +231,13 @@ class Search:
     def _fit_round(self, number: int) -> None:
         self._fit(number)
         if number == 1:
-            self._dense.score = self._score()
+            self._before = self._judge()
 
     def _load(self, state: State) -> None:
         self.supernet.remove(state["cycle.prior.alive"])
         self.trainer.follow()
         self.trainer.load(state)
-        self.trainer.load_momenta(state)
+        self.trainer.load_stage(state)
 
     def _handed_back(self) -> nn.Module:
         model = self.work.placed_as_given(self.supernet.ungated())
@@ -233,8 +245,8 @@ class Search:
             choice.decided = False
         return model
 
-    def _score(self) -> float | None:
-        return self.work.score(self.supernet, self._handed_back, self.teacher)
+    def _judge(self) -> Judged | None:
+        return self.work.judge(self.supernet, self._handed_back, self.teacher)
 
     def _sizes(self) -> dict[str, int]:
         return self.budgeted.sizes(self.prior.alive)
@@ -251,6 +263,21 @@ class Search:
         observer.scalars(step, {f"size/{name}": size for name, size in sizes.items()})
         if architecture := self.architecture():
             observer.figure(step, "cell", partial(draw_cells, architecture))
-        scores = self.work.evaluate(self.supernet, self.teacher) if observer.wants_scores else {}
+        scores = self.work.evaluate(self.supernet, self.teacher) if observer.wants_scores else None
         line = f"{sizes['operations']} operations, {sizes['params']:,} parameters"
         observer.log(f"cycle {report.cycle}: {line}{reported(observer, step, scores)}")
+
+
+def _set_aside_kept(model: nn.Module, settings: SearchSettings) -> None:
+    if settings.keep and isinstance(model, FoundNetwork):
+        raise UserError("keep is for the choices in your own model, not for a built-in space.")
+    kept = settings.kept_among([name for name, _ in named_choices(model)])
+    for name, choice in named_choices(model):
+        choice.decided = name in kept
+
+
+def _epochs(work: Workload, built_in: bool) -> int:
+    if built_in:
+        return usual_epochs(USUAL_EPOCHS, 0, len(work.batches), 0)
+    macs = count_macs(work.model, work.task.for_inference(work.example)) * work.example.samples
+    return usual_epochs(USUAL_EPOCHS, OWN_LEAST_STEPS, len(work.batches), macs)

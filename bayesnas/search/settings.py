@@ -16,13 +16,16 @@ from bayesnas.settings import (
 )
 
 OWN_FINETUNE = 0.25
+USUAL_EPOCHS, OWN_LEAST_STEPS = 2, 600
 
 
 @dataclass
 class SearchSettings(Pruning):
     """In a built-in space, budgets bound the `network` that will be trained, not the supernet."""
 
-    epochs: int = with_default(Pruning, "epochs", 2)
+    epochs: int | None = setting(  # type: ignore[assignment]
+        None, "passes over the data; else 2, or more for your own model on little data", least=1
+    )
     lr: float = with_default(Pruning, "lr", 0.1)
     network: Network = field(default_factory=Network)
     weightless: int | None = setting(
@@ -63,5 +66,5 @@ class SpaceSettings(Checked):
 class SearchCommand(SearchSettings, Command):
     """Find the cells of a network for a data set. The usual budget is 3.4 M parameters."""
 
-    dataset: Data = field(default_factory=lambda: Data(validation=0.0, size=32))
+    dataset: Data = field(default_factory=lambda: Data(validation=0.02, size=32))
     space: SpaceSettings = field(default_factory=SpaceSettings)

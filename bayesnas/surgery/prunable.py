@@ -48,8 +48,7 @@ class Prunable:
         self.plan = Plan(plain=normalised_layers(model))
         """From the model as it was given to `model`."""
         self.model = self.plan.apply(copy_model(model))
-        for path in stock_attentions(self.model):
-            make_narrow(self.model, path)
+        self.narrow_attentions()
         mapped = map_model(self.model, self.task, self.example)
         self.coupling = coupling = Coupling(mapped)
         sizes = Sizes(mapped, coupling)
@@ -68,6 +67,11 @@ class Prunable:
         self.groups, self.left_whole = self._units.groups, self._units.left_whole()
         self.locked = torch.from_numpy(self._units.locked[:-1])
         self.macs, self.params = mac_cost(coupling), parameter_cost(coupling, self.model)
+
+    def narrow_attentions(self) -> None:
+        """The stock class hides its layers from gates, and cannot lose heads."""
+        for path in stock_attentions(self.model):
+            make_narrow(self.model, path)
 
     def gating(self) -> Gating:
         return Gating(self.model, self.coupling, self._sites)

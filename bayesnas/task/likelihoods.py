@@ -14,6 +14,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from bayesnas.errors import UserError
+from bayesnas.task.chance import (
+    Chance,
+    chance_of_classes,
+    chance_of_labels,
+    chance_of_values,
+    tally_classes,
+    tally_values,
+)
 
 IGNORED = -100
 VOID = 255  # what segmentation masks have at unlabelled pixels
@@ -30,6 +38,11 @@ class Likelihood(Protocol):
         """Where the likeliest label is the true one; None if there are no labels."""
 
     def imitation(self, outputs: Tensor, taught: Tensor) -> Tensor: ...
+
+    def tally(self, outputs: Tensor, targets: Tensor, counted: Tensor | None) -> Tensor:
+        """Sums that can be added up over batches, for `chance`."""
+
+    def chance(self, tally: Tensor) -> Chance: ...
 
     def softened(self, softening: float) -> "Likelihood":
         """For `imitation` and the Hessian, in which a confident model would show too little."""
@@ -85,6 +98,16 @@ class Categorical:
         divergence = functional.kl_div(ours, theirs, reduction="none", log_target=True)
         return self.softening**2 * divergence.sum(self.axis, keepdim=True)
 
+    def tally(self, outputs: Tensor, targets: Tensor, counted: Tensor | None) -> Tensor:
+        guesses = outputs.max(self.axis, keepdim=True).indices
+        labels = targets.argmax(self.axis, True) if targets.is_floating_point() else targets
+        parts = _counted(counted, guesses, labels, self.losses(outputs, labels))
+        return tally_classes(parts[0], parts[1], parts[2], outputs.shape[self.axis])
+
+    def chance(self, tally: Tensor) -> Chance:
+        found = chance_of_classes(tally)
+        return found._replace(score=None) if self.shifted else found
+
     def softened(self, softening: float) -> "Categorical":
         return replace(self, softening=softening)
 
@@ -127,6 +150,9 @@ class _Independent:
     def aligned(self, targets: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
         return targets.to(outputs.dtype).reshape(outputs.shape), None
 
+    def tally(self, outputs: Tensor, targets: Tensor, counted: Tensor | None) -> Tensor:
+        return tally_values(*_counted(counted, outputs, targets))
+
     def softened(self, softening: float) -> "Likelihood":
         return self  # type: ignore[return-value]
 
@@ -152,7 +178,11 @@ class Bernoulli(_Independent):
         return (outputs > 0) == (targets > 0.5)
 
     def imitation(self, outputs: Tensor, taught: Tensor) -> Tensor:
-        return self.losses(outputs, taught.sigmoid())
+        chances = taught.sigmoid()
+        return self.losses(outputs, chances) - self.losses(taught, chances)
+
+    def chance(self, tally: Tensor) -> Chance:
+        return chance_of_labels(tally)
 
     def diagonal(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() * (-outputs).sigmoid()
@@ -177,8 +207,15 @@ class Gaussian(_Independent):
     def imitation(self, outputs: Tensor, taught: Tensor) -> Tensor:
         return self.losses(outputs, taught)
 
+    def chance(self, tally: Tensor) -> Chance:
+        return chance_of_values(tally, self.sigma)
+
     def diagonal(self, outputs: Tensor) -> Tensor:
         return torch.full_like(outputs, self.sigma**-2)
+
+
+def _counted(counted: Tensor | None, *tensors: Tensor) -> list[Tensor]:
+    return [x.flatten() if counted is None else x.masked_select(counted) for x in tensors]
 
 
 def _signs(like: Tensor, generator: torch.Generator | None) -> Tensor:

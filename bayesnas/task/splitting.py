@@ -7,7 +7,7 @@ import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import (
@@ -27,20 +27,26 @@ LEAST_SAMPLES = 20  # with fewer in all, none can be spared
 MOST_BYTES = 2**30  # of batches that are read into memory to be split
 
 
-def split_batches(
-    batches: Batches, task: Task, holding_out: bool
-) -> tuple[Batches, Batches | None]:
-    """Where no sample can be kept out of training, the second part is some training batches."""
-    loader: Any = batches
+class Parted(NamedTuple):
+    """Where no sample can be kept out of training, `scored` has some training batches."""
+
+    training: Batches
+    scored: Batches | None
+    held_out: bool
+
+
+def split_batches(batches: Batches, task: Task, holding_out: bool) -> Parted:
     indexed = isinstance(batches, DataLoader) and not isinstance(batches.dataset, IterableDataset)
-    if indexed and loader.batch_sampler is not None:
-        return _split_loader(loader, holding_out)
+    if indexed and getattr(batches, "batch_sampler", None) is not None:
+        return _split_loader(batches, holding_out)
     if isinstance(batches, Sequence):
         return _split_list([task.load(raw) for raw in batches], holding_out)
     if (listed := _in_memory(batches, task)) is not None:
         return _split_list(listed, holding_out)
-    count = -(-MOST_SAMPLES // task.load(next(iter(batches))).samples)
-    return batches, [task.load(x).cloned() for x in islice(batches, count)] if holding_out else None
+    count = -(-MOST_SAMPLES // task.load(next(iter(batches))).samples) * holding_out
+    return Parted(
+        batches, [task.load(raw).cloned() for raw in islice(batches, count)] or None, False
+    )
 
 
 def _held_out(samples: int, holding_out: bool) -> list[int]:
@@ -48,7 +54,7 @@ def _held_out(samples: int, holding_out: bool) -> list[int]:
     return sorted(torch.randperm(samples)[:count].tolist())
 
 
-def _split_loader(loader: Any, holding_out: bool) -> tuple[Batches, Batches | None]:
+def _split_loader(loader: Any, holding_out: bool) -> Parted:
     """By the data set's indices, so that a shuffle cannot bring a held-out sample back."""
     source, size = loader.batch_sampler, loader.batch_size
     drawn = [list(batch) for batch in source]
@@ -67,7 +73,9 @@ def _split_loader(loader: Any, holding_out: bool) -> tuple[Batches, Batches | No
     else:  # the user's own order and weights
         training = _Without(source, apart, len(drawn))
     scored = list(BatchSampler(held, size or len(drawn[0]), False)) if held else drawn
-    return _drawing(loader, training), _drawing(loader, scored) if holding_out else None
+    return Parted(
+        _drawing(loader, training), _drawing(loader, scored) if holding_out else None, bool(held)
+    )
 
 
 def _drawing(loader: Any, batch_sampler: Any) -> Batches:
@@ -98,7 +106,7 @@ def _in_memory(batches: Batches, task: Task) -> list[Batch] | None:
     return [task.load(raw).cloned() for raw in batches]
 
 
-def _split_list(batches: list[Batch], holding_out: bool) -> tuple[Batches, Batches | None]:
+def _split_list(batches: list[Batch], holding_out: bool) -> Parted:
     batches = [batch for batch in batches if batch.samples]
     size = max(batch.samples for batch in batches)
     small = sum(x.nbytes for batch in batches for x in batch.tensors()) <= MOST_BYTES
@@ -112,7 +120,9 @@ def _split_list(batches: list[Batch], holding_out: bool) -> tuple[Batches, Batch
         scored += [pool.take(rows) for rows in BatchSampler(apart, size, False)]
         training.append((pool, [row for row in range(pool.samples) if start + row not in held]))
         start += pool.samples
-    return _Shuffled(training, size), (scored or batches) if holding_out else None
+    return Parted(
+        _Shuffled(training, size), (scored or batches) if holding_out else None, bool(held)
+    )
 
 
 @dataclass

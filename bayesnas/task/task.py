@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bayesnas.errors import UserError, first_line
 from bayesnas.modules import evaluating, evaluating_layers
 from bayesnas.task.batch import Batch
+from bayesnas.task.chance import Chance
 from bayesnas.task.forms import Form
 from bayesnas.task.likelihoods import IGNORED, VOID, Categorical, Likelihood
 from bayesnas.task.outputs import main_output, own_loss, positions
@@ -121,10 +122,23 @@ class Task:
         assert self.likelihood is not None
         return _mean(self.likelihood.imitation(values, taught), self.counted(values, batch))
 
+    @torch.no_grad()
+    def taught(self, teacher: nn.Module, batch: Batch) -> Tensor:
+        return self.predictions(self.for_inference(batch).cloned().run(teacher), batch)
+
+    def tally(self, outputs: Any, batch: Batch) -> Tensor:
+        assert self.likelihood is not None
+        values = self.predictions(outputs, batch)
+        return self.likelihood.tally(values, *self._aligned(values, batch))
+
+    def chance(self, tally: Tensor) -> Chance | None:
+        """From the sum of the batches' `tally`. Without labels, only the variance has a meaning."""
+        found = self.likelihood and self.likelihood.chance(tally)
+        return found if self.labelled or not found else Chance(None, True, found.variance)
+
     def imitating(self, student: nn.Module, teacher: nn.Module, batch: Batch) -> Figures:
         """The loss of a batch without labels."""
-        with torch.no_grad():
-            taught = self.predictions(self.run(teacher, batch.cloned()), batch)
+        taught = self.taught(teacher, batch)
         values = self.predictions(self.run(student, batch), batch)
         return Figures(self.imitation(values, taught, batch), None, batch.samples)
 

@@ -78,10 +78,10 @@ class CellTraining:
         trainer.observer = observer
         if (state := observer.restore()) is not None:
             trainer.load(state)
-            trainer.load_momenta(state)
+            trainer.load_stage(state)
         for epoch in range(trainer.step // length + 1, epochs + 1):
             trainer.train(epoch * length)
-            scores = trainer.evaluate(validation) if validation else {}
+            scores = trainer.evaluate(validation) if validation else None
             observer.log(f"epoch {epoch}/{epochs}{reported(observer, trainer.step, scores)}")
         trainer.save()
         observer.figure(trainer.step, "cell", lambda: draw_cells(self.architecture))

@@ -68,8 +68,8 @@ def test_a_stopped_compression_goes_on_from_the_network_that_it_had(folder, run_
 
     def watched(self, state):
         load(self, state)
-        self.gated.active = True
-        resumed.append(self.gated.eval()(stopped["inputs"]))
+        self.reduction.gated.active = True
+        resumed.append(self.reduction.gated.eval()(stopped["inputs"]))
 
     arguments = (STORED / folder / "command.txt").read_text().split()
     with mock.patch.object(Compression, "_load", watched):

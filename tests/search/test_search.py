@@ -194,7 +194,7 @@ def test_factored_ranks_a_trained_supernets_gates_as_exact_does(digits):
     supernet.balance()
     trainer = Trainer(supernet, TrainingLoader(digits, 64), training, Hardware(training))
     trainer.train()
-    assert trainer.evaluate(Loader(digits, digits.validation, 128))["accuracy"] > 0.9
+    assert trainer.evaluate(Loader(digits, digits.validation, 128)).accuracy > 0.9
     batches = list(Loader(digits, digits.train.subset(torch.arange(512)), 128))
     factored, exact = (
         gate_curvature(supernet, batches, method=method)["gate.weight"].flatten()

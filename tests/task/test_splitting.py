@@ -40,7 +40,7 @@ def labels(batches):
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_tenth_is_held_out_and_the_rest_is_mixed(name):
     torch.manual_seed(0)
-    training, held_out = split_batches(loader := LOADERS[name](), Task(), True)
+    training, held_out, _ = split_batches(loader := LOADERS[name](), Task(), True)
     assert len(apart := labels(held_out)) == 20
     for _ in range(2):
         assert sorted((seen := labels(training)) + apart) == NUMBERS.tolist()
@@ -53,12 +53,11 @@ def test_a_tenth_is_held_out_and_the_rest_is_mixed(name):
     [SubsetRandomSampler(range(100)), WeightedRandomSampler([1] * 100 + [0] * 100, 400)],
 )
 def test_samples_that_the_users_sampler_leaves_out_stay_out(sampler):
-    training, held_out = map(
-        labels, split_batches(DataLoader(DATA, 20, sampler=sampler), Task(), True)
-    )
+    training, held_out, _ = split_batches(DataLoader(DATA, 20, sampler=sampler), Task(), True)
+    training, held_out = labels(training), labels(held_out)
     assert held_out and max(training + held_out) < 100 and not {*training} & {*held_out}
 
 
 def test_nothing_is_held_out_beside_validation_data():
-    training, held_out = split_batches(DataLoader(DATA, 20), Task(), False)
+    training, held_out, _ = split_batches(DataLoader(DATA, 20), Task(), False)
     assert held_out is None and sorted(labels(training)) == NUMBERS.tolist()

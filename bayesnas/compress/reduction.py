@@ -1,0 +1,139 @@
+"""One way down from the dense network: its gates, its training and its cycle."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor, nn
+
+from bayesnas.compress.distil import Distillation
+from bayesnas.compress.gated import GatedModel
+from bayesnas.compress.limits import limits_of
+from bayesnas.compress.parts import UnitParts, WeightParts
+from bayesnas.compress.settings import CompressSettings
+from bayesnas.compress.snapshots import Snapshots
+from bayesnas.compress.whiten import Whitened
+from bayesnas.engine.cycle import Cycle
+from bayesnas.engine.descent import Descent, cosine, sgd, trainable
+from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.policies import FixedPenalty, MeetBudget, PenaltyPolicy
+from bayesnas.engine.rounds import Calibration, PenalisedFit
+from bayesnas.engine.scoring import Scores
+from bayesnas.engine.trainer import Stage, Trainer
+from bayesnas.engine.workload import Workload
+from bayesnas.kernels.substitutes import substitutes_for
+from bayesnas.surgery.prunable import Prunable
+from bayesnas.surgery.repair import Repair
+from bayesnas.task import Batch, Batches, Figures
+
+# With less, a trained model's norm statistics are better than any that we could measure.
+LEAST_BATCH_FOR_NORMS, LEAST_SAMPLES_FOR_NORMS = 8, 128
+
+
+class Reduction:
+    """Steps are numbered through the dense stage, which ends at `start`, the cycles and the
+    fine-tuning. The settings must give both numbers of epochs.
+    """
+
+    def __init__(
+        self, network: Prunable, work: Workload, settings: CompressSettings, hardware: Hardware
+    ) -> None:
+        self.network, self.work, self.settings = network, work, settings
+        self.gated = GatedModel(network)
+        self.trainer = trainer = Trainer(self.gated, work.batches, settings, hardware, work.task)
+        self.start = (settings.dense.epochs or 0) * len(work.batches)
+        steps = round((1 - settings.finetune) * trainer.total)
+        trainer.total += self.start
+        self._warm = self.start + settings.warmup * steps
+        self.calibration = Calibration(trainer, settings.curvature_samples)
+
+        self.parts: UnitParts | WeightParts
+        policy: PenaltyPolicy
+        if settings.lambda_ is None:
+            self.parts = UnitParts(self.gated, self.calibration, self._cut, settings)
+            limits = limits_of(network, work, settings, hardware)
+            policy = MeetBudget(self.parts.prior, limits, settings.pull)
+        else:
+            self.parts = WeightParts(self.gated, self.calibration, self._cut, settings)
+            policy = FixedPenalty(self.parts.prior, settings, settings.lr)
+        prior, span = self.parts.prior, (self._warm, self.start + steps, settings.cycles)
+        fit = PenalisedFit(trainer, prior, policy, self.parts.shrink, *span) if steps else None
+        self.cycle = Cycle(
+            prior, self.parts, policy, settings.cycles, fit=fit, share=hardware.share
+        )
+        self.snapshots = Snapshots(network, settings.sizes)
+        trainer.saved = {"network": network, "gate": self.gated.gate, "sizes": self.snapshots}
+        trainer.saved |= {"cycle": self.cycle, "policy": policy}
+
+    @property
+    def in_dense_stage(self) -> bool:
+        return bool(self.start) and self.trainer.step <= self.start and not self.cycle.done
+
+    def begin_dense(self) -> None:
+        optimizer = sgd(self.settings, lr=self.settings.dense.lr)
+        named, decay = trainable(self.network.model, "network"), cosine(0, self.start)
+        descent = self.work.descent(named, optimizer, decay, self.start)
+        self.trainer.begin(self._stage(self.work.batches, self.trainer.figures, [descent]))
+
+    def begin_pruning(self, teacher: nn.Module, scores: Scores) -> None:
+        """`scores` are the teacher's, on training data."""
+        settings, work = self.settings, self.work
+        task = work.task.softened(settings.softening)
+        taught = Distillation(self.gated, teacher, task, work.batches, settings.distil)
+        stage = self._stage(taught.batches, taught, self._descents())
+        stage.guard = work.guard(stage.descents, settings, scores)
+        batch, samples = work.example.samples, work.example.samples * len(work.batches)
+        few = batch < LEAST_BATCH_FOR_NORMS or samples < LEAST_SAMPLES_FOR_NORMS
+        stage.holds_norms = settings.safeguards and few
+        self.trainer.begin(stage)
+
+    def use_gates(self, noise: float, *, moving: bool = False) -> None:
+        self.gated.active, self.gated.noise = moving or noise > 0, noise
+        self.gated.learning = moving and self.settings.gate_lr > 0
+
+    def finish_without_training(self) -> None:
+        """The last cut has changed what the norms see."""
+        self.use_gates(0)
+        self.calibration.refresh_norms(self.calibration.draw(0))
+
+    def follow(self) -> None:
+        """After the network has been replaced by a smaller one."""
+        # Each rank has fitted the cut on its own samples; all take the first one's.
+        self.work.place(self.network.model)
+        self.gated.follow()
+
+    def _descents(self) -> list[Descent]:
+        settings, steps = self.settings, self.trainer.total - self.start
+        if not steps:
+            return []
+        decay = cosine(self.start, self.trainer.total)
+        weight_decay = 0.0 if self.work.guards(settings) else settings.weight_decay
+        optimizer = sgd(settings, weight_decay=weight_decay)
+        # The published penalty's steps are sized to match those of SGD.
+        if settings.whiten and settings.lambda_ is None:
+            options = {"lr": settings.lr, "momentum": settings.momentum}
+            optimizer = partial(Whitened, **options, weight_decay=weight_decay, steps=steps)
+        named = trainable(self.network.model, "network")
+        descents = [self.work.descent(named, optimizer, decay, steps)]
+        if settings.gate_lr:
+            named, gates = (
+                trainable(self.gated.gate, "gate"),
+                sgd(settings, lr=settings.gate_lr, weight_decay=0),
+            )
+            descents.append(Descent(named, gates, lambda step: decay(step) * (step >= self._warm)))
+        return descents
+
+    def _stage(
+        self, batches: Batches, objective: Callable[[Batch], Figures], descents: list[Descent]
+    ) -> Stage:
+        def counted(batch: Batch) -> Figures:
+            self.gated.samples = batch.samples
+            return objective(batch)
+
+        context = substitutes_for(self.network.model, autocast=self.trainer.hardware.mixed)
+        return Stage(batches, counted, descents, context)
+
+    def _cut(self, keep: Tensor, repair: Repair) -> None:
+        plan = self.network.cut(keep, repair)
+        self.follow()
+        self.snapshots.take(self.network)
+        self.trainer.follow(lambda name, state: plan.part(name.removeprefix("network."), state))

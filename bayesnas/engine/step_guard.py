@@ -1,0 +1,98 @@
+"""Give each tensor the share of the learning rate that it can bear.
+
+A step of `lr * g` lowers the loss by about `lr * |g|^2`. If that is a large part of the loss, the
+step overshoots. The ratio does not depend on the scale of inputs, weights or targets, so one bound
+on it serves any model.
+"""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from bayesnas.engine.descent import Descent
+from bayesnas.engine.observer import State
+
+TENSOR_SHARE, MODEL_SHARE = map(
+    float, os.environ.get("K", "0.1,0.3").split(",")
+)  # of the loss, that one step may remove
+MEMORY = 0.95
+LARGE_WEIGHTS = 4.0  # a matrix whose rows are longer than this gets longer steps to match
+
+
+class StepGuard:
+    """Scales gradients before `descents` step, and decays the matrices at `decay` times their rate.
+
+    Norms, biases and scalars are not decayed: nothing could make up for a shrinking temperature.
+    """
+
+    def __init__(self, descents: Sequence[Descent], decay: float, loss_scale: float = 1.0) -> None:
+        """`loss_scale` brings the loss to the units that the learning rates are meant for."""
+        self._descents, self._decay, self._loss_scale = descents, decay, loss_scale
+        self._places = [(descent, name) for descent in descents for name in descent.named]
+        weights = [descent.named[name].detach() for descent, name in self._places]
+        self._zero = weights[0].new_zeros(())
+        self._rates = self._zero.new_tensor([descent.peak for descent, _ in self._places])
+        self._gains = torch.stack([_gain(weight) for weight in weights])
+        self._squares, self._loss = torch.zeros_like(self._gains), self._zero.clone()
+
+    @torch.no_grad()
+    def apply(self, loss: Tensor, clip: float, step: int) -> Tensor:
+        """Returns the gradient's length, which is then at most `clip`."""
+        weights = self._weights()
+        grads = [self._zero if w.grad is None else w.grad for w in weights]
+        squares = torch.stack(torch._foreach_norm(grads)).mul_(self._loss_scale).square_()
+        loss = loss.abs().to(self._loss) * self._loss_scale
+        self._squares = self._squares.lerp(squares, 1 - MEMORY).where(self._loss > 0, squares)
+        self._loss = self._loss.lerp(loss, 1 - MEMORY).where(self._loss > 0, loss)
+        tiny = torch.finfo(squares.dtype).tiny
+        ratios = (self._squares / (self._loss + tiny)).maximum(
+            squares / (loss.maximum(self._loss) + tiny)
+        )
+        shares = self._rates * self._gains * ratios
+        borne = (TENSOR_SHARE / shares).clamp_(max=1)
+        borne *= (MODEL_SHARE / shares.clamp(max=TENSOR_SHARE).sum()).clamp_(max=1)
+        if os.environ.get("V") and step % int(os.environ["V"]) == 0:
+            print(
+                step,
+                "loss %.3g" % self._loss,
+                "sum %.3g" % shares.sum(),
+                "max %.3g" % shares.max(),
+                "borne %.3g %.3g" % (borne.min(), borne.max()),
+            )
+        factors = self._gains * borne
+        length = (factors * squares).sum().sqrt()
+        factors *= self._loss_scale * (clip / length).clamp_(max=1)
+        present = [place for place, grad in enumerate(grads) if grad is not self._zero]
+        torch._foreach_mul_([grads[p] for p in present], list(factors[present].unbind()))
+        matrices = [place for place in present if grads[place].dim() > 1]
+        if matrices and self._decay:
+            left = 1 - self._decay * self._descents[0].lr(step) * borne[matrices]
+            torch._foreach_mul_([weights[p] for p in matrices], list(left.clamp_(min=0).unbind()))
+        return length
+
+    def _weights(self) -> list[Tensor]:
+        """Those that a cut has removed are forgotten."""
+        left = [place for place, (d, name) in enumerate(self._places) if name in d.named]
+        if len(left) < len(self._places):
+            self._places = [self._places[place] for place in left]
+            self._rates, self._gains = self._rates[left], self._gains[left]
+            self._squares = self._squares[left]
+        return [descent.named[name] for descent, name in self._places]
+
+    def state_dict(self) -> State:
+        self._weights()
+        return {"gains": self._gains, "squares": self._squares, "loss": self._loss}
+
+    def load_state_dict(self, state: State, /) -> None:
+        self._gains, self._squares, self._loss = (
+            state[name].to(self._zero) for name in ("gains", "squares", "loss")
+        )
+
+
+def _gain(weight: Tensor) -> Tensor:
+    """Weights that are `k` times as large have gradients `k` times as small."""
+    if weight.dim() < 2 or not weight.numel():
+        return weight.new_ones(())
+    return (weight.square().sum() / len(weight) / LARGE_WEIGHTS**2).clamp(min=1)
