@@ -67,13 +67,11 @@ class Measurement:
         sigma: float,
         parameters: Mapping[str, Tensor],
     ) -> None:
-        noise, stream = Gaussian(sigma), filter(_has_samples, batches)
-        if (first := next(stream, None)) is None:
-            raise UserError("The batches hold no samples: an iterator can be read only once.")
+        noise, self._samples = Gaussian(sigma), 0
+        first, self._stream = with_samples(batches)
         self.task = loss if isinstance(loss, Task) else task_for(model, first, loss, measuring=True)
         if loss == "mse":
             self.task = replace(self.task, likelihood=noise)
-        self._stream, self._samples = chain([first], stream), 0
         self._device = next(iter(parameters.values())).device
         self.totals = {
             name: torch.zeros_like(value, dtype=torch.promote_types(value.dtype, torch.float32))
@@ -90,6 +88,17 @@ class Measurement:
 
     def means(self) -> Totals:
         return {name: total.div_(max(self._samples, 1)) for name, total in self.totals.items()}
+
+
+def with_samples(batches: Iterable[Any], name: str = "batches") -> tuple[Any, Iterator[Any]]:
+    """The first batch that is not empty, and all such batches, from one reading."""
+    iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    if not iterable or isinstance(batches, Tensor | Mapping):
+        raise UserError(f"The {name} must be a list or a loader, not a {type(batches).__name__}.")
+    stream = filter(_has_samples, batches)
+    if (first := next(stream, None)) is None:
+        raise UserError(f"The {name} hold no samples: an iterator can be read only once.")
+    return first, chain([first], stream)
 
 
 def _has_samples(raw: Any) -> bool:

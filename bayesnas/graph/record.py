@@ -32,6 +32,14 @@ _RESHAPES: dict[Any, Any] = {
     aten.view_as.default: aten.reshape_as.default,
 }
 _READ_VALUES = {"tolist", "numpy", "__array__"}
+# PyTorch tags only what these decompose into.
+_SIZED_BY_VALUES = {
+    aten.where.default,
+    aten.nonzero_numpy.default,
+    aten.repeat_interleave.self_Tensor,
+    aten.tensor_split.tensor_indices_or_sections,
+    aten._pack_padded_sequence.default,
+}
 
 
 @dataclass(eq=False)
@@ -39,6 +47,7 @@ class ModuleCall:
     """`source` and `result` are the first tensors that went in and came out."""
 
     path: str
+    kind: str = ""  # the name of the module's class
     source: Node | None = None
     result: Node | None = None
     returned: Any = None  # `Tensor`, a tuple's length, or None for anything else
@@ -135,8 +144,8 @@ class _Recorder(TorchDispatchMode):
                     hooks.enter_context(module.register_forward_hook(self._leave, with_kwargs=True))
             yield
 
-    def _enter(self, path: str, *_: Any) -> None:
-        self._stack.append(call := ModuleCall(path))
+    def _enter(self, path: str, module: nn.Module, *_: Any) -> None:
+        self._stack.append(call := ModuleCall(path, type(module).__name__))
         self.recording.calls.append(call)
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
@@ -243,7 +252,8 @@ def _without_gradient() -> bool:
 def _depends_on_values(func: Any, args: Any, result: Any) -> bool:
     if func is aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return isinstance(result, bool | int | float) or torch.Tag.dynamic_output_shape in func.tags
+    sized = func in _SIZED_BY_VALUES or torch.Tag.dynamic_output_shape in func.tags
+    return sized or isinstance(result, bool | int | float)
 
 
 def _normalised(func: Any, args: Any, kwargs: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

@@ -80,5 +80,5 @@ def pure_form(function: OpOverload) -> OpOverload | None:
 
 
 def written_elsewhere(*tensors: Any) -> Tensor:
-    """Stands for what an operator without a pure form, such as one with `out=`, left in a tensor."""
+    """Stands for what an operator without a pure form, such as one with `out=`, wrote."""
     raise NotImplementedError("an operator that writes into its arguments cannot be replayed")

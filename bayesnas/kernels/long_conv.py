@@ -83,11 +83,12 @@ def where_faster(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`conv1d`, through Fourier coefficients if the sizes are those that gain."""
+    """`conv1d`, through Fourier coefficients under autocast if the sizes are those that gain."""
     step, pad, gap = (
         v[0] if isinstance(v, tuple | list) else v for v in (stride, padding, dilation)
     )
-    if x.dim() == 3 and gap == groups == 1 and not isinstance(pad, str) and gains(weight, step):
+    plain = x.dim() == 3 and gap == groups == 1 and not isinstance(pad, str)
+    if plain and gains(weight, step) and torch.is_autocast_enabled("cpu"):
         length = _length(x, weight, step, pad)
         if length >= LEAST_LENGTH and len(x) * length >= LEAST_POSITIONS:
             outputs = long_conv1d(x, weight, step, pad)

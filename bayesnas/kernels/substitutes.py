@@ -24,13 +24,21 @@ def _padded_pool(pool: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return pool(x.contiguous() if any(_sides(padding)) else x, *args, **kwargs)
 
 
-def _strided_pointwise(conv: Any, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _strided_pointwise(
+    conv: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = (1, 1),
+    padding: Any = (0, 0),
+    dilation: Any = (1, 1),
+    groups: int = 1,
+) -> Tensor:
     """oneDNN corrupts memory in the gradient of a narrow, strided, channels-last 1x1 conv."""
-    if len(args) > 1 and weight.shape[2:] == (1, 1) and max(steps := _sides(args[1])) > 1:
-        padding = args[2] if len(args) > 2 else kwargs.get("padding", 0)
-        if isinstance(padding, str) or not any(_sides(padding)):
-            x, args = x[..., :: steps[0], :: steps[-1]], (args[0], [1, 1], *args[2:])
-    return conv(x, weight, *args, **kwargs)
+    unpadded = isinstance(padding, str) or not any(_sides(padding))
+    if weight.shape[2:] == (1, 1) and unpadded and max(steps := _sides(stride)) > 1:
+        x, stride = x[..., :: steps[0], :: steps[-1]], (1, 1)
+    return conv(x, weight, bias, stride, padding, dilation, groups)
 
 
 def _sides(value: int | Sequence[int]) -> Sequence[int]:
@@ -42,8 +50,11 @@ POOLS: Substitutes = {"avg_pool1d": _padded_pool, "avg_pool2d": _padded_pool}
 
 def safely(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call an ATen operator whose input may be channels-last."""
-    if (guard := POOLS.get(getattr(operator, "_opname", ""))) and args[0].is_cuda:
-        return guard(operator, *args, **kwargs)
+    name = getattr(operator, "_opname", "")
+    if name in POOLS and args[0].is_cuda:
+        return POOLS[name](operator, *args, **kwargs)
+    if name == "conv2d" and args[0].is_cpu:
+        return _strided_pointwise(operator, *args, **kwargs)
     return operator(*args, **kwargs)
 
 
@@ -67,6 +78,8 @@ class Substituting(TorchFunctionMode):
         self.substitutes = substitutes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and (substitute := self.substitutes.get(getattr(func, "__name__", ""))):
+        # A loaded export calls overloads, such as `conv2d.default`.
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if args and (substitute := self.substitutes.get(name)):
             return substitute(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})

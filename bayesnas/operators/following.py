@@ -6,9 +6,16 @@ from torch import Tensor
 from torch.fx import Node
 
 from bayesnas.errors import UserError
-from bayesnas.graph.nodes import describe
+from bayesnas.graph.nodes import op_name
 from bayesnas.operators.samples import SampleAxis, SamplesMixed, aligned, shape_of
 from bayesnas.operators.table import operator_of
+
+
+def operator_in_layer(node: Node) -> str:
+    name = f"operator {op_name(node)!r}"
+    if not node.meta["module"]:
+        return name
+    return f"{name} in layer {node.meta['module']!r} ({node.meta['calls'][-1].kind})"
 
 
 def mixes_samples(culprit: str) -> UserError:
@@ -38,7 +45,7 @@ def sample_axes(
         except SamplesMixed:
             # A mask's sum, say, has no curvature to mix.
             if not guessing and all(x.meta["val"].is_floating_point() for x in sources):
-                raise mixes_samples(f"operator {describe(node)}") from None
+                raise mixes_samples(operator_in_layer(node)) from None
             axis = aligned(node, known)
         axes[node] = axis or (_first_axis(node, samples) if guessing else None)
     return axes

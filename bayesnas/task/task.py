@@ -68,6 +68,9 @@ class Task:
         if self.contiguous:
             batch = batch.map(Tensor.contiguous)
         if self.padded_labels and (attended := batch.attended) is not None:
+            if isinstance(self.likelihood, Categorical) and self.likelihood.shifted:
+                # After padding on the left, it is the padding that predicts the first token.
+                attended = attended & torch.cat([attended[:, :1], attended[:, :-1]], 1)
             batch = replace(batch, targets=batch.targets.long().masked_fill(~attended, IGNORED))
         return batch
 

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bayesnas.curvature import Gate
+from bayesnas.curvature.factored import FactoredWalk
+from bayesnas.curvature.tape import Tape
+from bayesnas.task import Batch, Task
 
 
 class Net(nn.Module):
@@ -34,6 +37,11 @@ def randomised(model: nn.Module, *shape: int) -> tuple[nn.Module, Tensor]:
         elif value.is_floating_point():
             value.normal_(0, 0.5, generator=generator)
     return model, torch.randn(5, *shape, generator=generator, dtype=torch.float64)
+
+
+def takes_the_batch_at_once(model: nn.Module, inputs: Tensor) -> bool:
+    tape = Tape(model, Task(), Batch.of(inputs), dict(model.named_parameters()))
+    return FactoredWalk(tape, None).separates_samples
 
 
 def chain(*layers: nn.Module, features: int) -> nn.Module:
@@ -78,6 +86,11 @@ def _transformer(m: Net, x: Tensor) -> Tensor:
     bias = m.table[torch.arange(16).view(4, 4) % 3]
     x = F.scaled_dot_product_attention(heads, heads, heads, bias).transpose(1, 2).flatten(2)
     return m.head(x[:, 0] @ m.projection)
+
+
+def _products(m: Net, x: Tensor) -> Tensor:
+    y = torch.addmm(m.bias, x.flatten(0, 1), m.weight, beta=2, alpha=-3).view(len(x), 3, 4)
+    return m.head(torch.einsum("bik,bjk->bij", y, y.tanh()).flatten(1))
 
 
 def _tied() -> nn.Module:
@@ -169,6 +182,25 @@ _MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
             head=nn.Linear(4, 3),
         ),
         (3, 2),
+    ),
+    "products": (
+        lambda: Net(_products, bias=(4,), weight=(2, 4), head=nn.Linear(9, 3)),
+        (3, 2),
+    ),
+    "a weight in an einsum": (
+        lambda: Net(lambda m, x: torch.einsum("bti,ci->bc", x, m.weight), weight=(3, 2)),
+        (3, 2),
+    ),
+    "volumes": (
+        lambda: chain(
+            nn.Conv3d(1, 2, 2),
+            nn.BatchNorm3d(2),
+            nn.Upsample(scale_factor=1.5, mode="trilinear"),
+            nn.AvgPool3d(2, 1),
+            nn.ConvTranspose3d(2, 1, 1),
+            features=8,
+        ),
+        (1, 3, 3, 3),
     ),
     "tied weights": (_tied, (4,)),
     "computed weights": (

@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from torch.autograd.functional import hessian
 from torch.nn import functional as F
 
-from bayesnas.curvature import LOSSES, factored, gate_curvature, hessian_diagonal
-from bayesnas.curvature.factored import FactoredWalk
-from bayesnas.curvature.loss import OutputHessian
-from bayesnas.curvature.network import Network
-from tests.curvature.networks import NETWORKS, Net, chain, randomised
+from bayesnas.curvature import factored, gate_curvature, hessian_diagonal
+from bayesnas.task.likelihoods import Bernoulli, Categorical, Gaussian
+from tests.curvature.networks import NETWORKS, Net, chain, randomised, takes_the_batch_at_once
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 SIGMA = 0.5
+LOSSES = {"cross_entropy": Categorical(), "mse": Gaussian(SIGMA), "bce": Bernoulli()}
 
 
 def output_hessian(outputs: Tensor, loss: str) -> Tensor:
@@ -71,11 +70,11 @@ def test_samples_may_be_squared_one_at_a_time(name, monkeypatch):
     assert_same(found, gauss_newton(model, inputs, "mse"))
 
 
-@pytest.mark.parametrize("name", ["transformer", "supernet", "residual, in place", "conv1d"])
+@pytest.mark.parametrize(
+    "name", ["transformer", "supernet", "residual, in place", "conv1d", "products"]
+)
 def test_usual_layers_need_no_pass_per_sample(name):
-    model, inputs = NETWORKS[name]()
-    network = Network(model, inputs, dict(model.named_parameters()))
-    assert FactoredWalk(network, None).separates_samples
+    assert takes_the_batch_at_once(*NETWORKS[name]())
 
 
 MOVES = {
@@ -138,6 +137,17 @@ def test_diagonal_is_exact_without_cross_terms(loss):
     assert_same(found, gauss_newton(model, inputs, loss))
 
 
+@pytest.mark.parametrize("drop", [F.dropout, F.dropout1d])
+def test_dropout_that_stays_on_has_its_mask_squared(drop):
+    model, inputs = randomised(Net(lambda m, x: drop(m.fc(x), 0.5), fc=nn.Linear(4, 6)), 3, 4)
+    found = []
+    for method in "diagonal", "exact":
+        torch.manual_seed(0)
+        found.append(hessian_diagonal(model, [(inputs, None)], "mse", method))
+    assert_same(*found)
+    assert found[0]["fc.bias"].any()
+
+
 def test_diagonal_follows_the_recursion():
     model, x = randomised(chain(nn.Linear(4, 5), nn.ReLU(), features=5), 4)
     a, p = model[:2](x), model(x).softmax(1)
@@ -147,10 +157,10 @@ def test_diagonal_follows_the_recursion():
 
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
-@given(st.sampled_from(LOSSES), st.lists(st.floats(-800, 800), min_size=2, max_size=6))
+@given(st.sampled_from(list(LOSSES)), st.lists(st.floats(-800, 800), min_size=2, max_size=6))
 def test_factors_multiply_to_the_output_hessian(loss, logits):
     outputs = torch.tensor([logits], dtype=torch.float64)
-    ours, expected = OutputHessian(loss, SIGMA), output_hessian(outputs, loss)
+    ours, expected = LOSSES[loss], output_hessian(outputs, loss)
     factors = torch.cat(list(ours.factors(outputs)))
     assert_same(factors.T @ factors, expected)
     assert_same(ours.diagonal(outputs)[0], expected.diagonal())

@@ -68,9 +68,10 @@ def test_factored_gates_take_one_pass_with_no_weight_gradients():
     seen = []
 
     def forward(m, x):
-        seen.append((m.gate().shape, m.fc.weight.requires_grad))
         outputs = m.fc(x * m.gate())
-        outputs.register_hook(lambda _: seen.append("backward"))
+        if torch.is_grad_enabled():  # else it is the trial that works out the task
+            seen.append((m.gate().shape, m.fc.weight.requires_grad))
+            outputs.register_hook(lambda _: seen.append("backward"))
         return outputs
 
     gate_curvature(Net(forward, gate=Gate(4), fc=nn.Linear(4, 3)), [(torch.ones(5, 4), None)])
@@ -80,7 +81,7 @@ def test_factored_gates_take_one_pass_with_no_weight_gradients():
 def test_a_failed_pass_restores_the_model():
     model, inputs = NETWORKS["supernet"]()
     with pytest.raises(RuntimeError, match="channels"):
-        gate_curvature(model.train(), [(inputs.repeat(1, 2, 1, 1), None)])
+        gate_curvature(model.train(), [(inputs, None), (inputs.repeat(1, 2, 1, 1), None)])
     assert model.training and model.stem.weight.requires_grad and len(model.edges()) == 1
 
 
@@ -110,11 +111,12 @@ def test_an_unknown_operator_is_named_where_it_matters(method):
         ({"sigma": 0}, "sigma must be positive"),
         ({"parameters": ["wieght"]}, "did you mean 'weight'"),
         ({"batches": []}, "no samples"),
-        ({"batches": [torch.ones(3, 2)]}, "must be a pair"),
+        ({"batches": ["text"]}, "A batch must be"),
+        ({"batches": torch.ones(3, 2)}, "must be a list or a loader"),
         ({"model": nn.ReLU()}, "no parameters"),
         ({"model": nn.Linear(2, 1)}, "two or more classes"),
-        ({"model": nn.Linear(5, 2)}, "cannot capture"),
-        ({"model": Net(lambda m, x: (x * m.gain, x), gain=(2,))}, "must return one tensor"),
+        ({"model": nn.Linear(5, 2)}, r"does not fit inputs of shape \[3, 2\]"),
+        ({"model": Net(lambda m, x: m.gain.sum(), gain=(2,))}, "no tensor with a row for each"),
         ({"model": nn.BatchNorm1d(2, track_running_stats=False)}, "mixes the samples"),
         ({"model": Net(lambda m, x: x - m.gain * x.mean(), gain=(2,))}, "mixes the samples"),
     ],
@@ -174,7 +176,7 @@ def test_tiny_batches_in_a_reused_tensor_are_joined_without_changing_the_result(
     model = nn.Sequential(nn.Linear(4, 10_000), nn.Tanh(), nn.Linear(10_000, 3)).double()
     inputs, reused = torch.randn(130, 4).double(), torch.empty(2, 4).double()
     batches = ((reused.copy_(part),) for part in inputs.split(2))
-    with mock.patch.object(hessian, "Network", wraps=hessian.Network) as captures:
+    with mock.patch.object(hessian, "Tape", wraps=hessian.Tape) as captures:
         joined = hessian_diagonal(model, batches, method=method)
-    assert [len(call.args[1]) for call in captures.call_args_list] == [2, 52]
+    assert [call.args[2].samples for call in captures.call_args_list] == [2, 52, 24]
     torch.testing.assert_close(joined, hessian_diagonal(model, [(inputs,)], method=method))

@@ -7,10 +7,8 @@ from torch.autograd.functional import jacobian
 from torch.nn import functional as F
 
 from bayesnas.curvature import Gate, gate_curvature, hessian_diagonal
-from bayesnas.curvature.factored import FactoredWalk
-from bayesnas.curvature.network import Network
 from bayesnas.errors import UserError
-from tests.curvature.networks import Net, randomised
+from tests.curvature.networks import Net, randomised, takes_the_batch_at_once
 from tests.curvature.test_estimators import SIGMA, assert_same, batches_of, gauss_newton
 
 STEPS = 3
@@ -98,8 +96,7 @@ def test_a_horizon_truncates_every_output(kind, horizon):
 
 def test_factored_is_unbiased_and_takes_the_batch_at_once():
     model, inputs = classifier("lstm", bidirectional=True)
-    network = Network(model, inputs, dict(model.named_parameters()))
-    assert FactoredWalk(network, None).separates_samples
+    assert takes_the_batch_at_once(model, inputs)
     draws = [(inputs.repeat(400, 1, 1), None)] * 10
     found = hessian_diagonal(model, draws, generator=torch.Generator().manual_seed(0))
     expected = gauss_newton(model, inputs, "cross_entropy")

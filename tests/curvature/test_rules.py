@@ -1,6 +1,7 @@
 """Each rule of `diagonal` against the squared Jacobian."""
 
 from collections.abc import Callable
+from functools import partial
 
 import pytest
 import torch
@@ -11,16 +12,19 @@ from torch.autograd.functional import jacobian
 from torch.nn import functional as F
 
 from bayesnas.curvature.diagonal import DiagonalWalk
-from bayesnas.curvature.loss import OutputHessian
-from bayesnas.curvature.network import Network
-from bayesnas.curvature.rules import RULES, operator_name
-from bayesnas.curvature.rules.attention import ATTENTION
-from bayesnas.curvature.rules.base import Call
+from bayesnas.curvature.rules import RULES
 from bayesnas.curvature.stream import Estimator
+from bayesnas.curvature.tape import Tape
+from bayesnas.graph.nodes import op_name
+from bayesnas.operators.curvature.attention import ATTENTION
+from bayesnas.operators.curvature.base import Call
+from bayesnas.task import Batch, Task
+from bayesnas.task.likelihoods import Gaussian
 from tests.curvature.networks import Net, randomised
 
 aten = torch.ops.aten
 IMAGE, SIGNAL, MATRIX = (2, 4, 4, 5), (2, 4, 7), (2, 6)
+VOLUME = (2, 1, 3, 4, 3)
 INDEX = torch.tensor([2, 0, 2])
 MEAN, VARIANCE = torch.arange(4.0).double(), torch.arange(1.0, 5.0).double()
 
@@ -35,6 +39,12 @@ def binary(names: str, *shapes: tuple[int, ...]) -> list[tuple]:
     return [(name, getattr(aten, name), *shapes) for name in names.split()]
 
 
+def overwrite_a_column(x: Tensor, column: Tensor) -> Tensor:
+    x = x.clone()
+    x[:, 1] = column
+    return x
+
+
 # The operator, a function that applies it once, and the shapes of the function's operands.
 CASES = [
     ("linear", F.linear, SIGNAL, (3, 7), (3,)),
@@ -47,6 +57,16 @@ CASES = [
     ("conv3d", F.conv3d, (2, 2, 3, 3, 3), (2, 2, 2, 2, 2), (2,)),
     ("conv_transpose1d", F.conv_transpose1d, SIGNAL, (4, 2, 3), (2,)),
     ("conv_transpose2d", lambda x, w: F.conv_transpose2d(x, w, stride=2), IMAGE, (4, 1, 2, 2)),
+    ("conv_transpose3d", F.conv_transpose3d, VOLUME, (1, 2, 2, 1, 2), (2,)),
+    ("addmm", torch.addmm, (3,), MATRIX, (6, 3)),
+    ("addmm", lambda b, x, w: torch.addmm(b, x, w, beta=2, alpha=-3), (2, 1), MATRIX, (6, 3)),
+    ("einsum", partial(torch.einsum, "bci,bcj->bij"), SIGNAL, (2, 4, 3)),
+    ("einsum", partial(torch.einsum, "...i,ji"), SIGNAL, (3, 7)),
+    ("einsum", partial(torch.einsum, "bci,cj->bc"), SIGNAL, (4, 3)),
+    ("einsum", partial(torch.einsum, "bci,bci->bc"), SIGNAL, (2, 4, 1)),
+    ("einsum", partial(torch.einsum, "bi,ijk,bj->bk"), MATRIX, (6, 3, 2), (2, 3)),
+    ("einsum", partial(torch.einsum, "bi,jj->bi"), MATRIX, (3, 3)),
+    ("einsum", partial(torch.einsum, "bii->bi"), (2, 3, 3)),
     *binary("matmul bmm", SIGNAL, (2, 7, 3)),
     *binary("matmul mm", MATRIX, (6, 3)),
     ("batch_norm", lambda x, w, b: F.batch_norm(x, MEAN, VARIANCE, w, b), IMAGE, (4,), (4,)),
@@ -68,6 +88,7 @@ CASES = [
         for name in ("sqrt", "rsqrt", "log")
     ],
     *unary("neg square reciprocal exp abs sin cos erf sigmoid tanh gelu silu mish elu selu celu"),
+    *unary("threshold", 0.1, 2),
     *unary("leaky_relu softplus hardswish hardsigmoid log_sigmoid relu relu6 hardtanh"),
     ("avg_pool1d", lambda x: F.avg_pool1d(x, 3, 2, 1, count_include_pad=False), SIGNAL),
     ("avg_pool1d", lambda x: F.avg_pool1d(x, 2), SIGNAL),
@@ -76,6 +97,8 @@ CASES = [
     ("avg_pool2d", lambda x: F.avg_pool2d(x, 2, divisor_override=3), IMAGE),
     *unary("adaptive_avg_pool1d adaptive_max_pool1d max_pool1d", [3]),
     *unary("adaptive_avg_pool2d adaptive_max_pool2d max_pool2d", [3, 3], shape=IMAGE),
+    ("avg_pool3d", lambda x: F.avg_pool3d(x, 3, 2, 1, count_include_pad=False), VOLUME),
+    *unary("adaptive_avg_pool3d adaptive_max_pool3d max_pool3d", [2, 3, 2], shape=VOLUME),
     *unary("mean sum var std amax amin logsumexp", [1, -1], shape=IMAGE),
     *unary("max min", 1),
     *unary("linalg_vector_norm", 2, [2]),
@@ -84,25 +107,30 @@ CASES = [
         for name in ("cat", "concat", "concatenate", "stack")
     ],
     ("masked_fill", lambda x: x.masked_fill(x > 0, 2), MATRIX),
-    *unary("dropout feature_dropout", 0.5, False),
+    ("dropout", lambda x: torch.dropout_(x.clone(), 0.5, False), SIGNAL),
+    ("feature_dropout", lambda x: torch.feature_dropout_(x.clone(), 0.5, False), SIGNAL),
     *unary("upsample_nearest1d", [9]),
     *unary("upsample_nearest2d", [5, 7], shape=IMAGE),
+    *unary("upsample_nearest3d", [4, 5, 2], shape=VOLUME),
+    *unary("upsample_trilinear3d", [4, 5, 2], False, shape=VOLUME),
     *unary("upsample_linear1d", [10], True),
     *unary("upsample_bilinear2d upsample_bicubic2d", [7, 3], False, shape=(2, 1, 4, 5)),
     *unary("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", [3, 7], False, shape=(2, 1, 4, 5)),
     *unary("pixel_shuffle pixel_unshuffle channel_shuffle", 2, shape=(2, 4, 2, 2)),
     *unary("alias clone squeeze mT"),
     ("detach", lambda x: x * x.detach(), MATRIX),
+    ("numpy_T", lambda x: x.T, MATRIX),
     ("contiguous", lambda x: x.mT.contiguous(), SIGNAL),
-    *unary("to", torch.float64),
+    *unary("to", torch.float64, False, True),
     *unary("_to_copy"),
-    ("type_as", lambda x: x.type_as(MEAN), MATRIX),
+    ("type_as", lambda x: x.float().type_as(MEAN), MATRIX),
     ("copy", lambda x, y: x.clone().copy_(y), MATRIX, (6,)),
     ("zero", lambda x: x + x.clone().zero_(), MATRIX),
+    ("overwritten", overwrite_a_column, MATRIX, (2,)),
     ("slice_scatter", lambda x, y: x.slice_scatter(y, 1, 2, 5), MATRIX, (2, 3)),
     ("select_scatter", lambda x, y: x.select_scatter(y, 1, 2), MATRIX, (2,)),
     *unary("slice narrow unfold", 2, 2, 4),
-    *unary("split chunk", 2, 1),
+    *unary("split chunk tensor_split", 2, 1),
     *unary("split_with_sizes", [1, 3], 1),
     ("getitem", lambda x: x.chunk(2, 1)[1], MATRIX),
     *unary("index_select", 1, INDEX),
@@ -114,6 +142,7 @@ CASES = [
     *unary("roll", [2], [1]),
     *unary("flip", [1]),
     *unary("repeat", [1, 2, 1]),
+    ("repeat_interleave", lambda x: x.repeat_interleave(2, 1), SIGNAL),
     *unary("expand", [2, 3], shape=(2, 1)),
     ("expand_as", lambda x: x.expand_as(MEAN.expand(2, 4)), (2, 1)),
     *unary("reshape", [2, -1]),
@@ -126,7 +155,7 @@ CASES = [
 ]
 
 
-class Seeded(OutputHessian):
+class Seeded(Gaussian):
     """An output Hessian whose entries all differ, so that no rule can mix them up unseen."""
 
     def diagonal(self, outputs: Tensor) -> Tensor:
@@ -147,12 +176,13 @@ def check_rule(name: str, function: Callable, *shapes: tuple[int, ...]) -> None:
     model, _ = randomised(Net(lambda m, _: first_result(*m.parameters()), **parts))
     operands = dict(model.named_parameters())
     inputs = torch.zeros(2)
-    network = Network(model, inputs, operands)
-    assert name in map(operator_name, network.calls)
+    hessian, batch = Seeded(), Batch.of(inputs)
+    task = Task(likelihood=hessian, pick=lambda outputs, _: outputs, labelled=False)
+    tape = Tape(model, task, batch, operands)
+    assert name in map(op_name, tape.calls)
 
-    hessian = Seeded("mse")
     totals = {name: torch.zeros_like(operand) for name, operand in operands.items()}
-    DiagonalWalk(network, Estimator("diagonal", hessian, None)).add(inputs, 2, totals)
+    DiagonalWalk(tape, Estimator("diagonal", task, None)).add(batch, totals)
     h = hessian.diagonal(model(inputs))
     expected = squared_jacobian(first_result, tuple(operands.values()), h)
     torch.testing.assert_close(list(totals.values()), expected, rtol=1e-9, atol=1e-9)
@@ -165,7 +195,9 @@ def test_rule_is_the_squared_jacobian(case):
 
 
 def test_every_operator_has_a_case():
-    assert {case[0] for case in CASES} | {"scaled_dot_product_attention"} == set(RULES)
+    """Attention has its own test below, and the steps of a recurrent layer have test_recurrent."""
+    elsewhere = {"scaled_dot_product_attention", "all_states", "state_part", "through_time"}
+    assert set(RULES) - {case[0] for case in CASES} == elsewhere
 
 
 @settings(max_examples=10, deadline=None, derandomize=True, database=None)

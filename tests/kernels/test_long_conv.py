@@ -8,7 +8,8 @@ from torch import nn
 
 from bayesnas.compress import Budget, compress
 from bayesnas.kernels import long_conv
-from bayesnas.kernels.long_conv import long_conv1d, long_convolutions
+from bayesnas.kernels.long_conv import long_conv1d
+from bayesnas.kernels.substitutes import substitutes_for
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_outputs_and_gradients_match_float64(taps, stride, padding, spare):
 def test_a_layer_computes_the_same_in_the_context(options, substituted, calls):
     torch.manual_seed(0)
     layer, x = nn.Conv1d(64, 64, **{"kernel_size": 17} | options), torch.randn(4, 64, 90)
-    with long_convolutions(layer.parameters()):
+    with substitutes_for(layer, autocast=True):
         layer(x)
         assert not calls.called
         with torch.autocast("cpu", torch.bfloat16):
@@ -59,7 +60,7 @@ def test_a_layer_computes_the_same_in_the_context(options, substituted, calls):
     assert calls.called == substituted
 
 
-def test_a_captured_model_trains_through_it(calls):
+def test_a_compression_trains_through_it(calls):
     torch.manual_seed(0)
     model = nn.Sequential(
         *(nn.Conv1d(1, 40, 3), nn.ReLU(), nn.Conv1d(40, 40, 16), nn.ReLU()),

@@ -1,15 +1,16 @@
 """The conv and FC rules. Every such layer is taken as a 2-D convolution."""
 
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bayesnas.errors import UserError
 from bayesnas.kernels import curvature as kernels
 from bayesnas.kernels.curvature import Geometry
+from bayesnas.kernels.substitutes import safely
 from bayesnas.operators.curvature.base import Call, Rule, SampleGradients, sum_per_sample
 from bayesnas.operators.equations import spelled_out
 from bayesnas.operators.samples import SampleAxis
@@ -99,7 +100,7 @@ def _run_channels_last(call: Call) -> Tensor:
     inputs, *others = call.args
     if inputs.ndim == 4:
         inputs = inputs.contiguous(memory_format=torch.channels_last)
-    return call.operator(inputs, *others)
+    return safely(call.operator, (inputs, *others), {})
 
 
 def _product_squared(call: Call, h: Tensor, index: int) -> Tensor:
@@ -128,17 +129,20 @@ def _biased_per_sample(call: Call, v: Tensor, index: int, axis: SampleAxis) -> S
 
 
 def _einsum_squared(call: Call, h: Tensor, index: int) -> Tensor:
-    """An axis that only the other operand has is summed before its entries are squared."""
+    """The Jacobian's entries are the other operands' product, summed along every axis that neither
+    this operand nor the result has.
+    """
     equation, *operands = call.args
-    if len(operands) > 2:
-        raise UserError(f"There is no diagonal rule for the einsum {equation!r}: split it in two.")
     terms, result = spelled_out(equation, [x.dim() for x in operands], h.dim())
-    if len(operands) == 2:
-        other = 2 - index
-        shared = {*terms[index - 1], *result}
-        if own := [axis for axis, label in enumerate(terms[other]) if label not in shared]:
-            operands[other] = operands[other].sum(own, keepdim=True)
-    return _product_squared(replace(call, args=(equation, *operands)), h, index)
+    labels = sorted({label for term in terms for label in term})
+    *axes, outputs = ([labels.index(label) for label in term] for term in (*terms, result))
+    own, own_axes = operands.pop(index - 1), axes.pop(index - 1)
+    if not operands:
+        return call.pull_back(index, h)[0]
+    spanned = {axis for axis, size in zip(own_axes, own.shape, strict=True) if size > 1}
+    kept = sorted({axis for term in axes for axis in term} & {*spanned, *outputs})
+    squares = torch.einsum(*chain(*zip(operands, axes, strict=True)), kept).square()
+    return Call(torch.einsum, (own, own_axes, squares, kept, outputs)).pull_back(0, h)[0]
 
 
 LINEAR = Rule(_squared, _per_sample, (WEIGHT, BIAS), _summed_squares, takes_mask=True)
