@@ -11,7 +11,6 @@ from bayesnas.runs.execute import Result
 from bayesnas.runs.folder import RunFolder
 from bayesnas.uncertainty import stored
 from bayesnas.uncertainty.fit import laplace
-from bayesnas.uncertainty.held_out import predict_held_out
 from bayesnas.uncertainty.posterior import Posterior
 from bayesnas.uncertainty.predictions import Classes
 
@@ -66,7 +65,7 @@ def calibrate(
 
 
 def _figures(posterior: Posterior, batches: Loader) -> Result:
-    found, targets = predict_held_out(posterior.outputs, batches, posterior.loss)
+    found, targets, _ = posterior.held_out(batches)
     assert isinstance(found, Classes)
     bins = zip(("count", "confidence", "accuracy"), found.reliability(targets), strict=True)
     return {**found.scores(targets), "bins": {name: values.tolist() for name, values in bins}}

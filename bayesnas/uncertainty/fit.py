@@ -1,8 +1,7 @@
 """From a trained model and its data to a tuned posterior."""
 
-import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,68 +10,113 @@ from torch import Tensor, nn
 
 from bayesnas.bayes.posterior import laplace_variance
 from bayesnas.curvature import hessian_diagonal
-from bayesnas.curvature.stream import Batches
-from bayesnas.errors import UserError
-from bayesnas.uncertainty.held_out import pairs
+from bayesnas.curvature.stream import measuring, with_samples
+from bayesnas.errors import UserError, first_line
+from bayesnas.modules import copy_model
+from bayesnas.settings import from_keywords
+from bayesnas.task import Batch, Loss, Task, task_for
+from bayesnas.task.likelihoods import LIKELIHOODS, Gaussian
+from bayesnas.uncertainty.held_out import in_memory
 from bayesnas.uncertainty.posterior import Posterior
+from bayesnas.uncertainty.reading import channel_axis, in_logits
 from bayesnas.uncertainty.settings import LaplaceSettings
 
 
-def laplace(model: nn.Module, batches: Batches, validation: Batches, **settings: Any) -> Posterior:
+def laplace(
+    model: nn.Module,
+    batches: Iterable[Any],
+    validation: Iterable[Any],
+    *,
+    loss: Loss = None,
+    **settings: Any,
+) -> Posterior:
     """The Laplace posterior of a copy of `model`. The keywords are the fields of `LaplaceSettings`.
 
     `batches` are the training data, read once for the curvature. `validation` sets the posterior's
-    scale and, under `mse`, the noise.
+    scale and, under `mse`, the noise. `loss` is by default the model's own, else `cross_entropy`.
 
         posterior = laplace(model, train_loader, validation_loader, loss="mse")
         low, high = posterior.predict(inputs).interval(0.95)
     """
-    checked, held_out = LaplaceSettings(**settings), pairs(validation)
+    checked = from_keywords(LaplaceSettings, settings, ["loss"])
     model = _own_copy(model)
     weights = {name: w for name, w in model.named_parameters() if w.is_floating_point()}
     if not weights:
         raise UserError(f"{type(model).__name__} has no parameters to be uncertain about.")
-    certain = {name: weight.new_zeros(()) for name, weight in weights.items()}
-    point = Posterior(model, certain, checked.loss, 0.0, draws=checked.draws, seed=checked.seed)
-    sigma, read = _check_fit(point, held_out), 0
+    like, generator = next(iter(weights.values())), torch.Generator().manual_seed(checked.seed)
+    with measuring(checked.curvature, like, generator):
+        first, stream = with_samples(validation, "held-out batches")
+        task = _held_out_task(model, first, loss)
+        held_out = in_memory(stream, task)
+        certain = {name: weight.new_zeros(()) for name, weight in weights.items()}
+        point = Posterior(model, certain, task, 0.0, draws=checked.draws, seed=checked.seed)
+        point = _fitted(point, held_out, like.device)
 
-    def counted() -> Iterator[Sequence[Any]]:
-        nonlocal read
-        for batch in batches:
-            yield batch  # `hessian_diagonal` checks it first
-            read += len(batch[0])
-
-    generator = torch.Generator().manual_seed(checked.seed)
-    curvatures = hessian_diagonal(
-        model, counted(), checked.loss, checked.curvature, sigma=sigma, generator=generator
-    )
-    samples = checked.training_samples or read
-    variances = {
-        name: laplace_variance(weights[name].detach(), curvature, samples)
-        for name, curvature in curvatures.items()
-    }
-    if not all(variance.isfinite().all() for variance in variances.values()):
-        raise UserError("The curvature is not finite: check the training inputs for NaNs.")
-    return replace(point, variances=variances).tuned(held_out, checked.scale)
+        curvatures, read = _curvatures(point, batches, loss, checked.curvature, generator)
+        samples = checked.training_samples or read
+        variances = {
+            name: laplace_variance(weights[name].detach(), curvature, samples)
+            for name, curvature in curvatures.items()
+        }
+        if not all(variance.isfinite().all() for variance in variances.values()):
+            raise UserError("The curvature is not finite: check the training inputs for NaNs.")
+        return replace(point, variances=variances).tuned(held_out, checked.scale)
 
 
+@torch.inference_mode(False)
 def _own_copy(model: nn.Module) -> nn.Module:
-    model = copy.deepcopy(model)
+    model = copy_model(model)
     for method in "train", "eval":  # a loaded `model.pt2` replaces both by errors
         vars(model).pop(method, None)
     return model.eval()
 
 
-def _check_fit(point: Posterior, held_out: list[tuple[Tensor, Tensor]]) -> float:
-    """Return the deviation of the noise, which scales the curvature of `mse`."""
-    name = type(point.model).__name__
+def _held_out_task(model: nn.Module, first: Any, loss: Loss) -> Task:
+    task = task_for(model, first, loss)
+    if not task.labelled:
+        raise UserError("Each held-out batch needs targets, as (inputs, targets) or as labels.")
+    if task.likelihood is None:
+        whose = "This loss" if callable(loss) else f"The loss that {type(model).__name__} returns"
+        raise UserError(
+            f"{whose} is none of the likelihoods that a posterior can be built on: give "
+            f"(inputs, targets) and the nearest of loss={', '.join(LIKELIHOODS)}."
+        )
+    return task
+
+
+def _fitted(point: Posterior, held_out: list[Batch], device: torch.device) -> Posterior:
+    """With outputs read as they are meant, and the noise that scales a Gaussian's curvature."""
+    name, example = type(point.model).__name__, held_out[0].repeated(2)
+    point = replace(point, task=in_logits(point, held_out[0]))
+    if regresses := isinstance(point.task.likelihood, Gaussian):
+        example = example.map(lambda tensor: tensor.to(device))
+        point = replace(point, channel_axis=channel_axis(point.model, point.task, example))
     try:
         scores = point.scores(held_out)
     except (RuntimeError, TypeError, IndexError, AssertionError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UserError(f"{name} does not fit the validation batches: {cause}") from error
     if not math.isfinite(scores["log_likelihood"]):
         raise UserError(f"The outputs of {name} are not finite: check its weights and the data.")
-    if scores.get("rmse") == 0:
+    if not regresses:
+        return point
+    if scores["rmse"] == 0:
         raise UserError("The model has no error on the validation data, so the noise is unknown.")
-    return scores.get("rmse", 1.0)
+    return replace(point, task=replace(point.task, likelihood=Gaussian(scores["rmse"])))
+
+
+def _curvatures(
+    point: Posterior, batches: Iterable[Any], loss: Loss, method: str, generator: torch.Generator
+) -> tuple[dict[str, Tensor], int]:
+    """And how many samples counted. Training batches may have another form, or no targets."""
+    (first, stream), read = with_samples(batches), 0
+    task = task_for(point.model, first, loss, measuring=True)
+    task = replace(task, likelihood=point.task.likelihood, pick=point.task.pick)
+
+    def counted() -> Iterator[Batch]:
+        nonlocal read
+        for raw in stream:
+            yield (batch := task.load(raw))
+            read += task.without_ignored(batch).samples
+
+    return hessian_diagonal(point.model, counted(), task, method, generator=generator), read

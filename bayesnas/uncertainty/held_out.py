@@ -1,79 +1,99 @@
 """Predictions for batches with targets, from anything that draws outputs."""
 
 from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bayesnas.bayes.posterior import noise_variance
-from bayesnas.curvature.stream import Batches
+from bayesnas.curvature.stream import with_samples
 from bayesnas.errors import UserError
+from bayesnas.task import Batch, Task
+from bayesnas.task.likelihoods import Bernoulli, Categorical, Gaussian
 from bayesnas.uncertainty.predictions import Classes, Prediction, Values, combine
 
-Sampler = Callable[[Tensor], Tensor]  # from inputs to outputs, with the draws on axis 0
+Sampler = Callable[[Batch], Tensor]  # gives a task's predictions, with the draws on axis 0
 
 
-def pairs(batches: Batches) -> list[tuple[Tensor, Tensor]]:
+class HeldOut(NamedTuple):
+    """A row for each sample, or for each position that counts. `noise` has one for each channel."""
+
+    prediction: Prediction
+    targets: Tensor
+    noise: Tensor | None = None
+
+    def scores(self) -> dict[str, float]:
+        return self.prediction.scores(self.targets)
+
+
+def in_memory(batches: Iterable[Any], task: Task) -> list[Batch]:
     """Read held-out batches once, so that every scale is judged on the same samples."""
-    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-        raise UserError(f"The held-out data must be batches, not {type(batches).__name__}.")
-    with torch.random.fork_rng():
-        return [pair for batch in batches if len((pair := _pair(batch))[0])]
+    # A DataLoader draws from the global generator even when it does not shuffle.
+    with torch.random.fork_rng([]):
+        return [task.load(raw).cloned() for raw in with_samples(batches, "held-out batches")[1]]
 
 
 def predict_held_out(
-    sampler: Sampler, batches: Batches, loss: str, noise: Tensor | None = None
-) -> tuple[Prediction, Tensor]:
-    """The prediction and the targets, with a row for each sample, or for each position of outputs
-    with more than two axes. Under `mse`, a `noise` that is not given is fitted to these batches.
-    """
-    parts, labels = [], []
-    # A DataLoader draws from the global generator even when it does not shuffle.
-    with torch.random.fork_rng():
-        for inputs, targets in map(_pair, batches):
-            if len(inputs):
-                outputs, rows = _as_rows(sampler(inputs), targets, loss)
-                parts.append(combine(outputs, loss))
-                labels.append(rows)
-    if not parts:
-        raise UserError("The held-out batches hold no samples: an iterator can be read only once.")
-    targets = torch.cat(labels)
+    sampler: Sampler,
+    batches: Iterable[Any],
+    task: Task,
+    noise: Tensor | None = None,
+    channel_axis: int = 1,
+) -> HeldOut:
+    """For a Gaussian likelihood, a `noise` that is not given is fitted to these batches."""
+    likelihood, parts = task.likelihood, []
+    classifies = isinstance(likelihood, Categorical)
+    axis = likelihood.axis if isinstance(likelihood, Categorical) else channel_axis
+    with torch.random.fork_rng([]):
+        for raw in with_samples(batches, "held-out batches")[1]:
+            outputs = sampler(batch := task.load(raw))
+            rows, targets = _as_rows(outputs, batch, task, axis)
+            found = combine(rows, Categorical() if classifies else likelihood)
+            if isinstance(found, Classes):
+                parts.append([found.logits, targets])
+            else:
+                parts.append([found.mean, found.model_variance, targets])
+    *columns, targets = map(torch.cat, zip(*parts, strict=True))
+    if not len(targets):
+        raise UserError("The held-out batches have no label that counts.")
+    if classifies:
+        labels = targets if targets.is_floating_point() else targets[:, 0]
+        return HeldOut(Classes(columns[0]), labels)
 
-    def joined(name: str) -> Tensor:
-        return torch.cat([getattr(part, name) for part in parts])
+    def scored(values: Tensor) -> Tensor:
+        """Beyond two axes, the mean log-likelihood is that of one value."""
+        return values.reshape(-1, 1) if outputs.dim() > 3 else values
 
-    if loss != "mse":
-        return Classes(joined("logits"), binary=loss == "bce"), targets
-    mean, variance = joined("mean"), joined("model_variance")
-    if noise is None:
-        noise = noise_variance(targets - mean, variance)
-    return Values(mean, variance, noise.to(mean).expand_as(mean)), targets
-
-
-def _pair(batch: object) -> tuple[Tensor, Tensor]:
-    match batch:
-        case [Tensor() as inputs, Tensor() as targets, *_] if inputs.ndim:
-            return inputs, targets
-    raise UserError("Each held-out batch must be a pair of tensors, (inputs, targets).")
+    if not isinstance(likelihood, Gaussian):
+        return HeldOut(Classes(scored(columns[0]), binary=True), scored(targets))
+    mean, variance = columns
+    noise = noise_variance(targets - mean, variance) if noise is None else noise.to(mean)
+    values = Values(*map(scored, (mean, variance, noise.expand_as(mean))))
+    return HeldOut(values, scored(targets), noise)
 
 
-def _as_rows(outputs: Tensor, targets: Tensor, loss: str) -> tuple[Tensor, Tensor]:
-    shape, targets = outputs.shape[1:], targets.to(outputs.device)
-    if not targets.isfinite().all():
+def _as_rows(outputs: Tensor, batch: Batch, task: Task, axis: int) -> tuple[Tensor, Tensor]:
+    """`[draws, rows, channels]` and their targets, without padding and ignored labels."""
+    like, likelihood = outputs[0], task.likelihood
+    assert likelihood is not None
+    if not isinstance(batch.targets, Tensor):
+        raise UserError("Each held-out batch needs targets, as (inputs, targets) or as labels.")
+    batch = batch.map(lambda tensor: tensor.to(like.device))
+    try:
+        targets, counted = likelihood.aligned(batch.targets, like)[0], task.counted(like, batch)
+        torch.broadcast_shapes(targets.shape, like.shape)
+    except (RuntimeError, IndexError) as error:
+        raise UserError(
+            f"Held-out targets of shape {list(batch.targets.shape)} do not fit outputs of shape "
+            f"{list(like.shape)}."
+        ) from error
+    pooled = like.dim() < 2 or (like.dim() > 2 and isinstance(likelihood, Bernoulli))
+
+    def rows(values: Tensor) -> Tensor:
+        return values.reshape(-1, 1) if pooled else values.movedim(axis, -1).flatten(0, -2)
+
+    kept = slice(None) if counted is None else rows(counted.expand_as(like)).all(1)
+    if not (targets := rows(targets)[kept]).isfinite().all():
         raise UserError("The held-out targets are not all finite: check them for NaNs.")
-    if loss != "cross_entropy":
-        if targets.numel() == shape.numel() and targets.shape[:1] == shape[:1]:
-            columns = shape[1] if len(shape) == 2 else 1
-            return outputs.reshape(len(outputs), -1, columns), targets.reshape(-1, columns)
-    elif len(shape) > 1:
-        rows = outputs.movedim(2, -1).flatten(1, -2)
-        if targets.is_floating_point() and targets.shape == shape:
-            return rows, targets.movedim(1, -1).flatten(0, -2)
-        if not targets.is_floating_point() and targets.shape == shape[:1] + shape[2:]:
-            if not 0 <= targets.min() <= targets.max() < shape[1]:
-                raise UserError(f"The held-out targets must be classes from 0 to {shape[1] - 1}.")
-            return rows, targets.flatten().long()
-    raise UserError(
-        f"Held-out targets of shape {list(targets.shape)} and type {targets.dtype} do not fit "
-        f"outputs of shape {list(shape)} under loss={loss}."
-    )
+    return torch.stack([rows(drawn)[kept] for drawn in outputs]), targets

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from bayesnas.bayes.posterior import gaussian_log_density, moments
 from bayesnas.errors import UserError
+from bayesnas.task.likelihoods import Categorical, Gaussian, Likelihood
 
 BINS = 15
 
@@ -20,10 +21,11 @@ class Classes:
 
     logits: Tensor
     binary: bool = False
+    axis: int = 1  # of the classes; `scores` and `reliability` need it to be 1
 
     @property
     def probabilities(self) -> Tensor:
-        return self.logits.sigmoid() if self.binary else self.logits.softmax(1)
+        return self.logits.sigmoid() if self.binary else self.logits.softmax(self.axis)
 
     def scores(self, targets: Tensor) -> dict[str, float]:
         """The mean `log_likelihood`, the `accuracy`, and `ece`, the expected calibration error."""
@@ -89,14 +91,17 @@ class Values:
 Prediction = Classes | Values
 
 
-def combine(outputs: Tensor, loss: str, noise: Tensor | float = 0.0) -> Prediction:
+def combine(
+    outputs: Tensor, likelihood: Likelihood | None, noise: Tensor | float = 0.0
+) -> Prediction:
     """`outputs` has the draws on axis 0. Probabilities are averaged as logarithms, so that a
     confident mistake keeps a finite likelihood."""
     outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-    if loss == "mse":
+    if isinstance(likelihood, Gaussian):
         mean, variance = moments(outputs)
         return Values(mean, variance, torch.as_tensor(noise).to(mean).expand_as(mean))
-    if loss == "bce":
+    if not isinstance(likelihood, Categorical):
         yes, no = (functional.logsigmoid(x).logsumexp(0) for x in (outputs, -outputs))
         return Classes(yes - no, binary=True)
-    return Classes(outputs.log_softmax(2).logsumexp(0) - math.log(len(outputs)))
+    axis = likelihood.axis % (outputs.dim() - 1)
+    return Classes(outputs.log_softmax(axis + 1).logsumexp(0) - math.log(len(outputs)), axis=axis)

@@ -7,7 +7,6 @@ from bayesnas.settings import Checked, Pruning, Training, setting, with_default
 
 @dataclass
 class LaplaceSettings(Checked):
-    loss: str = with_default(Training, "loss", "cross_entropy")
     curvature: str = with_default(Pruning, "curvature", "factored")
     seed: int = with_default(Training, "seed", 0)
     draws: int = setting(32, "networks drawn for each prediction", least=2)

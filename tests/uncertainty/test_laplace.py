@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.trainer import Trainer
 from bayesnas.errors import UserError
+from bayesnas.task import Task
+from bayesnas.task.likelihoods import Gaussian
 from bayesnas.uncertainty import laplace
 from tools.benchmarks.uncertainty import NOISE, regression_task
 
@@ -21,7 +23,7 @@ def test_intervals_cover_and_widen_away_from_the_data():
     task = regression_task(0, "cpu")
     torch.manual_seed(0)
     model, settings = task.build(), replace(task.settings, epochs=60)
-    Trainer(model, task.train, settings, Hardware(settings)).train()
+    Trainer(model, task.train, settings, Hardware(settings), Task(likelihood=Gaussian())).train()
     posterior = laplace(model, task.train, task.validation, loss="mse")
     ((inputs, targets),) = task.test
     near, far = posterior.predict(inputs), posterior.predict(4 * inputs)
@@ -75,15 +77,26 @@ def test_outputs_for_each_position_of_signals_of_any_length(loss):
     [
         ([], [(X, Y)], {}, "no samples"),
         ([(X, Y)], [], {}, "held-out batches hold no samples"),
-        ([(X, Y)], None, {}, "held-out data must be batches"),
-        ([(X, Y)], [X], {}, "pair of tensors"),
-        ([(X, Y)], [(X[:, :3], Y)], {}, "does not fit the validation batches"),
-        ([(X, Y)], [(X, Y + 1)], {}, "classes from 0 to 2"),
+        ([(X, Y)], None, {}, "held-out batches must be a list or a loader"),
+        ([(X, Y)], [X], {}, "needs targets"),
+        ([(X, Y)], [(X[:, :3], Y)], {}, r"does not fit inputs of shape \[8, 3\]"),
+        ([(X, Y)], [(X, Y), (X[:, :3], Y)], {}, "does not fit the validation batches"),
+        ([(X, Y)], [(X, Y), (X, Y[:5])], {}, r"targets of shape \[5\] do not fit"),
+        ([(X, Y)], [(X, Y * 0 - 100)], {}, "no label that counts"),
+        ([(X, Y)], [(X, X[:, :3])], {"loss": nn.L1Loss()}, "none of the likelihoods"),
+        ([(X, Y)], [(X, Y + 1)], {}, "has classes 0 to 2"),
         ([(X, Y)], [(X, Y)], {"loss": "mse"}, r"shape \[8\] .* outputs of shape \[8, 3\]"),
-        ([(X, Y)], [(X, X[:, :3] / 0)], {"loss": "mse"}, "targets are not all finite"),
-        ([(X, Y)], [(X * torch.nan, Y)], {}, "outputs of Linear are not finite"),
+        (
+            [(X, Y)],
+            [(X, X[:, :3]), (X, X[:, :3] / 0)],
+            {"loss": "mse"},
+            "targets are not all finite",
+        ),
+        ([(X, Y)], [(X * torch.nan, Y)], {}, "loss is not finite"),
+        ([(X, Y)], [(X, Y), (X * torch.nan, Y)], {}, "outputs of Linear are not finite"),
         ([(X * torch.nan, Y)], [(X, Y)], {}, "curvature is not finite"),
-        ([(X, Y)], [(X, Y)], {"loss": "hinge"}, "loss=hinge is unknown"),
+        ([(X, Y)], [(X, Y)], {"loss": "hinge"}, "Unknown loss 'hinge'"),
+        ([(X, Y)], [(X, Y)], {"darws": 4}, "did you mean draws"),
         ([(X, Y)], [(X, Y)], {"draws": 1}, "draws=1 is out of range"),
     ],
 )

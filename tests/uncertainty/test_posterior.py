@@ -8,6 +8,8 @@ import torch
 from torch import func, nn
 
 from bayesnas.bayes.posterior import best_scale, draws, laplace_variance, noise_variance
+from bayesnas.task import Task
+from bayesnas.task.likelihoods import Bernoulli, Categorical
 from bayesnas.uncertainty import Classes, Posterior, Values, laplace
 from bayesnas.uncertainty.predictions import combine
 
@@ -64,7 +66,8 @@ def _outer(rows):
 def test_the_probability_is_the_integral_over_the_weight():
     model = nn.Linear(1, 1, bias=False).double()
     nn.init.constant_(model.weight, 2)
-    posterior = Posterior(model, {"weight": torch.tensor([[18.0]])}, "bce", 0.5, draws=4000)
+    task = Task(likelihood=Bernoulli())
+    posterior = Posterior(model, {"weight": torch.tensor([[18.0]])}, task, 0.5, draws=4000)
     grid = torch.linspace(-8, 8, 2001, dtype=torch.float64)
     wanted = (-grid.square() / 2).softmax(0) @ (2 + 3 * grid).sigmoid()
     one = torch.ones(1, 1).double()
@@ -75,10 +78,12 @@ def test_the_probability_is_the_integral_over_the_weight():
 def test_probabilities_are_averaged_and_a_confident_mistake_stays_finite():
     outputs = random(6, 4, 3)
     torch.testing.assert_close(
-        combine(outputs, "cross_entropy").probabilities, outputs.softmax(2).mean(0)
+        combine(outputs, Categorical()).probabilities, outputs.softmax(2).mean(0)
     )
-    torch.testing.assert_close(combine(outputs, "bce").probabilities, outputs.sigmoid().mean(0))
-    sure = combine(torch.tensor([[[500.0, 0]], [[500, 0]]]), "cross_entropy")
+    torch.testing.assert_close(
+        combine(outputs, Bernoulli()).probabilities, outputs.sigmoid().mean(0)
+    )
+    sure = combine(torch.tensor([[[500.0, 0]], [[500, 0]]]), Categorical())
     assert sure.scores(torch.tensor([1]))["log_likelihood"] == pytest.approx(-500)
 
 

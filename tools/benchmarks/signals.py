@@ -4,9 +4,9 @@ from contextlib import nullcontext
 
 import torch
 
-from bayesnas.runs.memory import reusing_memory
 from bayesnas.kernels.long_conv import long_convolutions
 from bayesnas.models.resnet import resnet33
+from bayesnas.runs.memory import reusing_memory
 from tools.benchmarks.timing import median_seconds, relative_error
 
 BATCH, WINDOW = 16, 3000

@@ -8,12 +8,12 @@ from torch.nn import functional
 
 from bayesnas.curvature import gate_curvature
 from bayesnas.data.stems import stem_for
-from bayesnas.runs.memory import reusing_memory
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork, space
 from bayesnas.models.genotype import from_genotype
 from bayesnas.models.links import Layout
 from bayesnas.models.supernet import Supernet
+from bayesnas.runs.memory import reusing_memory
 from tools.benchmarks import plain_found, plain_supernet, plain_tree
 from tools.benchmarks.timing import in_new_process, median_seconds, peak_megabytes, relative_error
 

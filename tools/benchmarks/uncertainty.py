@@ -25,8 +25,9 @@ from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.engine.hardware import Hardware
 from bayesnas.settings import Data, Training
+from bayesnas.task import Task, task_for
 from bayesnas.uncertainty import Classes, laplace
-from bayesnas.uncertainty.held_out import pairs, predict_held_out
+from bayesnas.uncertainty.held_out import predict_held_out
 from tools.benchmarks.table import report
 from tools.benchmarks.uncertainty_peers import METHODS
 
@@ -34,7 +35,7 @@ NOISE, COVERAGE, WEIGHT_DECAY = 0.2, (0.92, 0.98), 5e-4
 
 
 @dataclass
-class Task:
+class Problem:
     build: object
     settings: Training
     train: object
@@ -42,6 +43,7 @@ class Task:
     validation: list
     test: list
     shifted: list = field(default_factory=list)
+    objective: Task | None = None
 
 
 def regression_task(seed, device):
@@ -56,7 +58,7 @@ def regression_task(seed, device):
     train = DataLoader(TensorDataset(*made_up(512)), 64, shuffle=True)
     held_out = [[made_up(*size)] for size in ((512,), (5000,), (5000, 2))]
     settings = Training(150, 0.05, weight_decay=WEIGHT_DECAY, loss="mse", seed=seed, device=device)
-    return Task(partial(_two_hidden_layers, 3, 1), settings, train, 512, *held_out)
+    return Problem(partial(_two_hidden_layers, 3, 1), settings, train, 512, *held_out)
 
 
 def digits_task(seed, device):
@@ -64,7 +66,7 @@ def digits_task(seed, device):
     data = Data("digits", validation=0.25, augment=False)
     train, *held_out = make_loaders(load_dataset(data), 64, Hardware(settings))
     build = partial(_two_hidden_layers, 64, 10)
-    return Task(build, settings, train, len(train.targets), *map(pairs, held_out))
+    return Problem(build, settings, train, len(train.targets), *map(list, held_out))
 
 
 def _two_hidden_layers(inputs, outputs):
@@ -75,12 +77,13 @@ def _two_hidden_layers(inputs, outputs):
 def trial(task, method, knob):
     """The validation log-likelihood, and a function that scores the test data."""
     torch.manual_seed(task.settings.seed)
-    began, loss = time.process_time(), task.settings.loss
-    sampler_at = method(task.build(), task, task.settings, knob)
+    began, model = time.process_time(), task.build()
+    task = replace(task, objective=task_for(model, task.validation[0], task.settings.loss))
+    sampler_at = method(model, task, task.settings, knob)
 
     def scores(scale, batches, noise=None):
-        found, targets = predict_held_out(sampler_at(scale), batches, loss, noise)
-        return found.scores(targets), found.noise_variance[0] if loss == "mse" else None
+        found = predict_held_out(sampler_at(scale), batches, task.objective, noise)
+        return found.scores(), found.noise
 
     scale = best_scale(lambda scale: scores(scale, task.validation)[0]["log_likelihood"])
     validation, noise = scores(scale, task.validation)
@@ -113,7 +116,7 @@ def contest(make_task, device, seeds):
 def compressed(device, seeds=(0, 1, 2), runs="runs/lenet5-{seed}"):
     dataset = load_dataset(Data("mnist"), mean=[0], std=[1])  # an export standardises for itself
     train, *held_out = make_loaders(dataset, 500, Hardware(Training(device=device)))
-    validation, test = map(pairs, held_out)
+    validation, test = map(list, held_out)
     for seed in seeds:
         if not (file := Path(runs.format(seed=seed), "model.pt2")).exists():
             sys.exit(f"{file} is missing: run compress/lenet5.sh, or give --runs.")
@@ -132,7 +135,7 @@ def compressed(device, seeds=(0, 1, 2), runs="runs/lenet5-{seed}"):
 
 def _temperature_scaled(point, validation, test):
     """The usual remedy for overconfidence: divide the logits by one tuned number."""
-    tuning, scored = (predict_held_out(point.outputs, b, point.loss) for b in (validation, test))
+    tuning, scored = (point.held_out(batches)[:2] for batches in (validation, test))
 
     def scores(temperature, found, targets):
         return Classes(found.logits / temperature).scores(targets)

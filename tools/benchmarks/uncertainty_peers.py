@@ -1,18 +1,20 @@
 """Three ways to uncertainty. Each trains the same network, and has its scale tuned the same way.
 
-A method takes `(model, training batches, settings, knob)`, and returns a function from a scale to
+A method takes `(model, problem, settings, knob)`, and returns a function from a scale to
 a sampler of outputs.
 """
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import func, nn
 
+from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.losses import loss_of
-from bayesnas.engine.trainer import Trainer
+from bayesnas.engine.trainer import Stage, Trainer
+from bayesnas.task.likelihoods import Gaussian
 from bayesnas.uncertainty import Posterior, laplace
 
 DRAWS = 32
@@ -21,9 +23,9 @@ FIRST_DEVIATION = 0.01
 
 def by_laplace(model, task, settings, weight_decay):
     settings = replace(settings, weight_decay=weight_decay)
-    Trainer(model, task.train, settings, Hardware(settings)).train()
+    Trainer(model, task.train, settings, Hardware(settings), task.objective).train()
     posterior = laplace(model, task.train, task.validation, loss=settings.loss, scale=0)
-    return lambda scale: replace(posterior, scale=scale, draws=DRAWS).outputs
+    return lambda scale: replace(posterior, scale=scale, draws=DRAWS).sample
 
 
 def by_dropout(model, task, settings, rate):
@@ -35,15 +37,15 @@ def by_dropout(model, task, settings, rate):
             layers.append(dropouts[-1])
         layers.append(layer)
     model = nn.Sequential(*layers)
-    Trainer(model, task.train, settings, Hardware(settings)).train()
+    Trainer(model, task.train, settings, Hardware(settings), task.objective).train()
 
     def at(scale):
         @torch.no_grad()
-        def outputs(inputs):
+        def outputs(batch):
             variance = scale * rate / (1 - rate)  # of a mask
             for dropout in dropouts:
                 dropout.p = variance / (1 + variance)
-            return torch.stack([model(inputs) for _ in range(DRAWS if scale else 1)])
+            return torch.stack([batch.run(model) for _ in range(DRAWS if scale else 1)])
 
         return outputs
 
@@ -54,20 +56,28 @@ def by_mean_field(model, task, settings, kl_weight):
     """Blundell et al.'s Bayes by Backprop, with each tensor's prior variance at its optimum."""
     network = MeanField(model)
     settings = replace(settings, weight_decay=0)  # the prior does that
-    trainer = Variational(network, task.train, settings, Hardware(settings))
-    trainer.weight = kl_weight / task.samples
+    trainer = Trainer(network, task.train, settings, Hardware(settings), task.objective)
+
+    def objective(batch):
+        figures, weight = trainer.figures(batch), kl_weight / task.samples
+        # A squared error is the likelihood's loss, times the noise's variance.
+        if isinstance(task.objective.likelihood, Gaussian):
+            weight = weight * 2 * figures.loss.detach() / batch.targets[0].numel()
+        return figures._replace(loss=figures.loss + weight * network.divergence())
+
+    trainer.hardware.place(network)
+    decay, deviations = cosine(0, trainer.total), trainable(network.log_deviations, "log")
     # Under SGD at the weights' rate the deviations would stay where they start.
-    trainer.optimizer.param_groups[0]["params"] = list(model.parameters())
-    adam = torch.optim.Adam(network.log_deviations, lr=0.02)
-
-    def move_deviations():
-        adam.param_groups[0]["lr"] = 0.02 * trainer.decay
-        adam.step()
-        adam.zero_grad()
-
-    trainer.train(after_step=move_deviations)
+    descents = [
+        Descent(trainable(model), sgd(settings), decay),
+        Descent(deviations, partial(torch.optim.Adam, lr=0.02), decay),
+    ]
+    trainer.begin(Stage(task.train, objective, descents))
+    trainer.train()
     variances = {name: (2 * log).exp().detach() for name, _, log in network.parts()}
-    return lambda scale: Posterior(model.eval(), variances, scale=scale, draws=DRAWS).outputs
+    return lambda scale: (
+        Posterior(model.eval(), variances, task.objective, scale, draws=DRAWS).sample
+    )
 
 
 class MeanField(nn.Module):
@@ -91,15 +101,6 @@ class MeanField(nn.Module):
             mean.numel() / 2 * (mean.square() + (2 * log).exp()).mean().log() - log.sum()
             for _, mean, log in self.parts()
         )
-
-
-class Variational(Trainer):
-    def objective(self, inputs, targets):
-        outputs = self.model(inputs)
-        loss, weight = loss_of(self.settings.loss, outputs, targets), self.weight
-        if self.settings.loss == "mse":  # the loss is the likelihood's, times the noise's variance
-            weight = weight * 2 * loss.detach() / targets[0].numel()
-        return loss + weight * self.model.divergence(), outputs
 
 
 # With the values of its one knob that each may try.
