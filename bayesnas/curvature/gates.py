@@ -11,7 +11,6 @@ from bayesnas.curvature.hessian import hessian_diagonal
 from bayesnas.curvature.horizon import check_horizon, limited
 from bayesnas.curvature.stream import Estimator, Measurement, differentiating, measuring
 from bayesnas.errors import UserError
-from bayesnas.kernels.substitutes import substitutes_for
 from bayesnas.operators.following import mixes_samples
 from bayesnas.task import Batch, Loss, Task
 
@@ -79,10 +78,9 @@ def gate_curvature(
     with measuring(method, like, generator), differentiating(model, []):
         found = Measurement(model, batches, loss, sigma, weights)
         estimator = Estimator(method, found.task, generator)
-        substitutes = substitutes_for(model, autocast=False)
         for batch in found.batches():
             with _per_sample_copies(list(gates.values()), batch.samples) as copies:
-                with found.task.steady(model), limited(horizon, like), substitutes:
+                with found.task.steady(model), limited(horizon, like):
                     outputs = found.task.run(model, batch)
                 for products in _products(estimator, outputs, batch, copies):
                     for total, product in zip(found.totals.values(), products, strict=True):

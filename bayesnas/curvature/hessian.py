@@ -14,7 +14,6 @@ from bayesnas.curvature.reuse import Walk, WalkCache
 from bayesnas.curvature.stream import Estimator, Measurement, differentiating, measuring
 from bayesnas.curvature.tape import Tape
 from bayesnas.errors import UserError
-from bayesnas.kernels.substitutes import substitutes_for
 from bayesnas.task import Batch, Loss, Task
 
 
@@ -70,11 +69,11 @@ def hessian_diagonal(
 def _add_squared_gradients(
     model: nn.Module, found: Measurement, weights: list[Tensor], horizon: int | None
 ) -> None:
-    task, substitutes = found.task, substitutes_for(model, autocast=False)
+    task = found.task
     with task.steady(model), differentiating(model, weights):
         for batch in found.batches():
             for sample in (batch.take([row]) for row in range(batch.samples)):
-                with limited(horizon, weights[0]), substitutes:
+                with limited(horizon, weights[0]):
                     loss = task.figures(task.run(model, sample), sample).loss
                 gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
                 for total, gradient in zip(found.totals.values(), gradients, strict=True):

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Node, map_arg
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
 from bayesnas.curvature.horizon import nothing_to_limit
+from bayesnas.curvature.rewrites import make_differentiable
 from bayesnas.curvature.rules import rule_for
 from bayesnas.errors import UserError
-from bayesnas.graph.nodes import arguments, op_name
+from bayesnas.graph.nodes import arguments
 from bayesnas.graph.record import record
 from bayesnas.graph.recurrent import split_recurrent
 from bayesnas.kernels.substitutes import safely
@@ -49,7 +50,7 @@ class Tape:
             recording = record(model, lambda: task.pick(call.run(model), call), call.inputs())
         if not split_recurrent(recording.graph, partial(measured_pass, horizon)) and horizon:
             raise nothing_to_limit()
-        _split_dropout(recording.graph)
+        make_differentiable(recording.graph)
         self.reusable = not recording.depends_on_values
         self.leaves = {name: _widened(value).requires_grad_() for name, value in parameters.items()}
         name_of = {id(value): name for name, value in parameters.items()}
@@ -107,17 +108,6 @@ class Tape:
 
 def evaluate(rule: Rule | None, call: Call) -> Any:
     return rule.run(call) if rule and rule.run else safely(call.operator, call.args, call.kwargs)
-
-
-def _split_dropout(graph: Graph) -> None:
-    """Dropout that stays on in eval mode becomes a product, whose rule can square the mask."""
-    for node in list(graph.nodes):
-        if op_name(node) in ("dropout", "feature_dropout") and node.args[2]:
-            with graph.inserting_before(node):
-                ones = graph.call_function(torch.ops.aten.ones_like.default, node.args[:1])
-                mask = graph.call_function(node.target, (ones, *node.args[1:]))
-            ones.meta = mask.meta = node.meta
-            node.target, node.args = torch.ops.aten.mul.Tensor, (node.args[0], mask)
 
 
 def _widened(value: Tensor) -> Tensor:

@@ -58,7 +58,8 @@ class Recording:
     """A graph with no in-place operators, and every positional argument given.
 
     A node's `meta` has its result without data (`val`), the `calls` that it ran in, the path of the
-    innermost (`module`), and the `integers` that the Python function was called with.
+    innermost (`module`), and the `integers` that the Python function was called with. A write
+    is `in_place`, and under `no_grad` also `untracked`.
     """
 
     graph: fx.Graph = field(default_factory=fx.Graph)
@@ -188,6 +189,9 @@ class _Recorder(TorchDispatchMode):
                 if views and torch._C._is_alias_of(tensor, args[0]):
                     base = self._values[id(args[0])][1]
                     value = Value(item, base, node, index if several else None, base.owner.writes)
+                    if _without_gradient():
+                        detached = self._emit(aten.detach.default, (item,), {}, tensor)
+                        value = Value(detached, value, detached, None, value.writes)
                 elif _without_gradient() and item.all_input_nodes:
                     value = Value(self._emit(aten.detach.default, (item,), {}, tensor))
                 self._values[id(tensor)] = tensor, value
@@ -198,6 +202,8 @@ class _Recorder(TorchDispatchMode):
             written = [args[0]]
             node = self._emit(*_normalised(pure, *given), args[0])
             node.meta["in_place"] = True
+            moves = torch.Tag.inplace_view in func.tags
+            node.meta["untracked"] = _without_gradient() and not moves
         else:
             entries = func._schema.arguments
             named = dict(zip((entry.name for entry in entries), args, strict=False)) | kwargs

@@ -83,6 +83,7 @@ _FAMILIES: dict[str, Operator] = {
     ),
     "alias detach clone contiguous to _to_copy type_as": Operator(computing.unchanged, MOVES),
     "copy": Operator(computing.elementwise, reductions.COPY),
+    "fill": Operator(Declined("overwrites every value"), reductions.COPY),
     "zero": Operator(computing.elementwise, reductions.ZERO),
     "prelu": Operator(computing.per_channel, pointwise.PRELU, samples.first_operand),
     "glu": Operator(computing.gated_linear_unit, reductions.REDUCTION, samples.across_dims),

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bayesnas.errors import UserError, first_line
 from bayesnas.task.batch import Batch, describe, tensors_in
 from bayesnas.task.forms import Parameters, forms_of
-from bayesnas.task.likelihoods import LIKELIHOODS, Categorical, Gaussian, Likelihood
+from bayesnas.task.likelihoods import IGNORED, LIKELIHOODS, Categorical, Gaussian, Likelihood
 from bayesnas.task.outputs import all_outputs, main_output, own_loss
 from bayesnas.task.task import OwnLoss, Task
 
@@ -127,7 +127,9 @@ class _Trial:
 
     def _matched(self, task: Task) -> Task:
         """A loss that equals a likelihood's gets its exact curvature, and its distillation."""
-        task = replace(task, likelihood=None)
+        task, labels = replace(task, likelihood=None), self.batch.targets
+        if isinstance(labels, Tensor) and (labels == IGNORED).all():  # then all losses agree
+            self.batch = replace(self.batch, targets=torch.zeros_like(labels))
         outputs, targets = self._outputs(task), self.batch.targets
         value = task.criterion(outputs, targets) if task.criterion else own_loss(outputs)
         if not isinstance(value, Tensor) or value.dim():

@@ -125,6 +125,7 @@ CASES = [
     *unary("_to_copy"),
     ("type_as", lambda x: x.float().type_as(MEAN), MATRIX),
     ("copy", lambda x, y: x.clone().copy_(y), MATRIX, (6,)),
+    ("fill", lambda x, y: x + x.clone().fill_(y) + x.clone().fill_(0.1), MATRIX, ()),
     ("zero", lambda x: x + x.clone().zero_(), MATRIX),
     ("overwritten", overwrite_a_column, MATRIX, (2,)),
     ("slice_scatter", lambda x, y: x.slice_scatter(y, 1, 2, 5), MATRIX, (2, 3)),

@@ -62,9 +62,9 @@ def _part_per_sample(call: Call, v: Tensor, index: int, axis: SampleAxis) -> Sam
 
 
 def _copy(call: Call) -> Tensor:
-    """The functional form of `copy_` has no derivative of its own."""
+    """The functional form of `copy_` has no derivative of its own. `fill` may copy a number."""
     target, source = call.args[:2]
-    return source.to(target).expand_as(target)
+    return torch.as_tensor(source, dtype=target.dtype, device=target.device).expand_as(target)
 
 
 COPY = Rule(run=_copy)
