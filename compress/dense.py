@@ -15,9 +15,12 @@ from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.data.scores import held_out_scores
 from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.scoring import reported
 from bayesnas.engine.trainer import Trainer
+from bayesnas.kernels.substitutes import substitutes_for
 from bayesnas.models.resnet import resnet18, resnet33
 from bayesnas.models.weights import weights_file
+from bayesnas.runs.memory import reusing_memory
 from bayesnas.settings import Data, Training
 
 
@@ -42,6 +45,7 @@ RECIPES = {
 }
 
 
+@reusing_memory()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=RECIPES)
@@ -53,10 +57,12 @@ def main():
     hardware = Hardware(settings)
     hardware.seed(given.seed)
     model, loaders = build(), make_loaders(load_dataset(Data(data)), batch_size, hardware, cutout=0)
-    trainer = Trainer(model, loaders.train, settings, hardware)
+    trainer = Trainer(model.to(hardware.device), loaders.train, settings, hardware)
+    trainer.stage.context = substitutes_for(model, autocast=hardware.mixed)
     for epoch in range(1, epochs + 1):
         trainer.train(epoch * len(loaders.train))
-        print(f"epoch {epoch}{trainer.validate(loaders.validation)}", flush=True)
+        scores = reported(trainer.observer, trainer.step, trainer.evaluate(loaders.validation))
+        print(f"epoch {epoch}{scores}", flush=True)
     given.file.parent.mkdir(parents=True, exist_ok=True)
     given.file.write_bytes(weights_file(model.state_dict()))
     print(json.dumps(held_out_scores(model, loaders._replace(test=None))))

@@ -14,9 +14,12 @@ import math
 import statistics
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from unittest import mock
 
+from bayesnas.compress.distil import Distillation
 from bayesnas.compress.pipeline import Compression
 from bayesnas.compress.settings import CompressSettings
 from bayesnas.data.dataset import Augmentation
@@ -30,7 +33,9 @@ from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.models.lenet import lenet5
 from bayesnas.models.resnet import BasicBlock, resnet18, resnet20
 from bayesnas.models.weights import load_weights, read_weights
+from bayesnas.runs.memory import reusing_memory
 from bayesnas.settings import Budget, Data, Training
+from bayesnas.task import Task
 from tools.benchmarks.compress_peer import VARIANTS, Peer
 from tools.benchmarks.table import report
 
@@ -107,18 +112,26 @@ class Contest:
             **chosen, seed=seed, budget=Budget(macs=macs), distil=distil, multiple=1
         )
         arguments = self.dense(seed), batches, settings, self.hardware
-        if seed not in self._lessons and self.loaders.train.augmentation == Augmentation():
-            self._lessons[seed] = Compression(*arguments).trainer.lessons  # shared, so not timed
-        began = time.process_time()
-        job = Compression(*arguments) if variant == OURS else Peer(*arguments, variant)
-        if seed in self._lessons:
-            job.trainer.lessons = self._lessons[seed]
-        model = job.run(Observer()).model if variant == OURS else job.run()
+        with self._sharing_lessons(seed), reusing_memory():
+            began = time.process_time()
+            if variant == OURS:
+                model = Compression(*arguments).run(Observer()).model
+            else:
+                model = Peer(*arguments, variant).run()
         outcome = {"seconds": time.process_time() - began, **self.figures(model)}
         shown = f"{outcome['macs']} MACs, validation loss {outcome['validation_loss']:.4f}"
         shown += f", {outcome['seconds']:.1f} CPU seconds"
         print(entry, f"{macs=} {distil=} {seed=}:", shown, file=sys.stderr, flush=True)
         return outcome
+
+    def _sharing_lessons(self, seed):
+        """Without augmentation, all trials read the same outputs of the teacher, made untimed."""
+        if self.loaders.train.augmentation != Augmentation():
+            return nullcontext()
+        if seed not in self._lessons:
+            dense = self.dense(seed).eval()
+            self._lessons[seed] = Distillation(dense, dense, Task(), self.loaders.train, 1)._lessons
+        return mock.patch.object(Distillation, "_lessons", self._lessons[seed])
 
     def figures(self, model):
         sizes = {"macs": count_macs(model, self.example), "params": count_params(model)}

@@ -9,8 +9,10 @@ from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
+from bayesnas.engine.scoring import evaluate
 from bayesnas.engine.trainer import Trainer
 from bayesnas.models.resnet import resnet18
+from bayesnas.runs.memory import reusing_memory
 from bayesnas.settings import Budget, Data, Training
 from tools.benchmarks.timing import Stopwatch, now
 
@@ -26,7 +28,8 @@ class Case(NamedTuple):
 CASES = {"cpu": Case(Data("cifar10", size=16), 4), "cuda": Case(Data("cifar10"), 10)}
 
 
-def run(device):
+@reusing_memory()  # as in a command
+def measure(device):
     """The dense model's one epoch of training, less its first steps, gives the baseline."""
     case = CASES[device]
     training = Training(epochs=1, lr=0.05, device=device)
@@ -52,6 +55,10 @@ def run(device):
         "speed/dense fine-tuning": fine_tuning / seconds,
         "MACs/dense": result.macs / result.dense.macs,
         "dense validation %": 100 * dense.evaluate(validation)["accuracy"],
-        "validation %": 100 * job.trainer.evaluate(validation)["accuracy"],
+        "validation %": 100 * evaluate(result.model, validation, dense.task, hardware)["accuracy"],
     }
-    yield row | {"ok": share <= MOST_SHARE and seconds < fine_tuning}
+    return row | {"ok": share <= MOST_SHARE and seconds < fine_tuning}
+
+
+def run(device):
+    yield measure(device)

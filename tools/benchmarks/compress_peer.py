@@ -8,8 +8,12 @@ import torch_pruning
 from torch import func, nn
 
 from bayesnas.bayes.budget import Limit
-from bayesnas.compress.distil import Distiller
+from bayesnas.compress.distil import Distillation
+from bayesnas.engine.descent import Descent, cosine, sgd, trainable
+from bayesnas.engine.trainer import Stage, Trainer
 from bayesnas.graph.cost import count_macs
+from bayesnas.kernels.substitutes import substitutes_for
+from bayesnas.task import Task
 
 SCORES = {
     "L2": torch_pruning.importance.GroupMagnitudeImportance,
@@ -38,7 +42,11 @@ class Peer:
             iterative_pruning_ratio_scheduler=_fine_steps,
             ignored_layers=[self.model[-1]],
         )
-        self.trainer = Distiller(self.model, copy.deepcopy(model), batches, settings, hardware)
+        teacher, task = copy.deepcopy(model).eval(), Task().softened(settings.softening)
+        hardware.place(teacher)
+        self.taught = Distillation(self.model, teacher, task, batches, settings.distil)
+        self.trainer = Trainer(self.model, batches, settings, hardware)
+        self._begin()
 
     def run(self):
         trainer, settings = self.trainer, self.settings
@@ -52,10 +60,17 @@ class Peer:
             self._fill_gradients()
             while self._macs() > target and self.pruner.current_step < STEPS:
                 self.pruner.step()
-            trainer.hardware.place(self.model)
-            trainer.bind({})
+            self._begin()
         trainer.train()
         return self.model
+
+    def _begin(self):
+        """The library replaces the parameters that it cuts, so the momenta start afresh."""
+        trainer, model = self.trainer, self.model
+        trainer.hardware.place(model)
+        descent = Descent(trainable(model), sgd(self.settings), cosine(0, trainer.total))
+        context = substitutes_for(model, autocast=trainer.hardware.mixed)
+        trainer.begin(Stage(self.taught.batches, self.taught, [descent], context))
 
     def _macs(self):
         return count_macs(self.model, self.example)

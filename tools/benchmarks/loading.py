@@ -12,6 +12,7 @@ from bayesnas.engine.trainer import Trainer
 from bayesnas.models.cells import space
 from bayesnas.models.lenet import lenet5, lenet300
 from bayesnas.models.resnet import resnet20, resnet33
+from bayesnas.runs.memory import reusing_memory
 from bayesnas.settings import Training
 from tools.benchmarks.timing import now
 
@@ -66,9 +67,10 @@ def run(device, cases=CASES):
     for name, case in cases.items():
         loader = TimedLoader(noise(case), case.batch, device)
         trainer = Trainer(case.build(), loader, settings, Hardware(settings))
-        trainer.train(len(loader))
-        loader.seconds, start = 0.0, now(device)
-        trainer.train()
+        with reusing_memory():  # as in a command
+            trainer.train(len(loader))
+            loader.seconds, start = 0.0, now(device)
+            trainer.train()
         share = loader.seconds / (now(device) - start)
         speed = case.batch * case.steps / loader.seconds
         yield {"case": name, "samples/s": speed, "share": share, "ok": share < MOST_SHARE}

@@ -3,14 +3,14 @@
 from unittest import mock
 
 from bayesnas.runs.command import main
-from bayesnas.search.pipeline import SearchCycle
+from bayesnas.search import candidates
 from bayesnas.search.settings import SearchCommand
 
 
-def magnitude(cycle, batches):
-    return cycle.subject.scale.square()
+def magnitude(supernet, *_):
+    return {"gate.weight": supernet.scale.square()}
 
 
 if __name__ == "__main__":
-    with mock.patch.object(SearchCycle, "curvature", magnitude):
+    with mock.patch.object(candidates, "gate_curvature", magnitude):
         main("search", SearchCommand)

@@ -4,10 +4,9 @@ import copy
 
 import torch
 
-from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.trainer import Trainer
 from bayesnas.settings import Training
 from tools.benchmarks import steps
+from tools.benchmarks.gated_training import gated_trainer
 from tools.benchmarks.timing import now, relative_error
 
 DEFAULT_SEARCH = steps.SUPERNETS["standard"]._replace(batch=64)
@@ -19,7 +18,7 @@ def trained(model, batch, settings, replays):
     """How the first steps moved the weights, and the seconds of a later one."""
     model, device = copy.deepcopy(model), settings.device
     batches = [batch] * (WARM + TIMED)
-    trainer = Trainer(model, batches, settings, Hardware(settings), gate_lr=0.1, replays=replays)
+    trainer = gated_trainer(model, batches, settings, replays)
     before = [weight.detach().clone() for weight in model.parameters()]
     trainer.train(WARM)
     moves = [new.detach() - old for new, old in zip(model.parameters(), before, strict=True)]

@@ -16,7 +16,7 @@ from bayesnas.models.cells import FoundNetwork, space
 from bayesnas.search.pipeline import Search
 from bayesnas.search.settings import SearchSettings
 from bayesnas.settings import Data, Network
-from bayesnas.train.pipeline import CellTrainer
+from bayesnas.train.pipeline import CellTraining
 from bayesnas.train.settings import TrainSettings
 
 FOUND = Path(__file__).resolve().parents[2] / "search/cifar10-darts/architecture.json"
@@ -27,9 +27,10 @@ SEEDS = {"found": range(3), "random": range(5)}
 def random_cell(seed):
     """What the default search would keep if every operation's worth were a random number."""
     settings = SearchSettings(seed=seed, device="cpu")
-    search = Search(space("darts", (3, 32, 32), 10), [None], settings, Hardware(settings))
+    batches = [(torch.zeros(2, 3, 32, 32), torch.arange(2))]
+    search = Search(space("darts", (3, 32, 32), 10), batches, settings, Hardware(settings))
     worth = torch.rand(len(search.prior.alive))
-    search.prior.alive = search.cycle.controller.admit(worth.argsort(), 1, worth)
+    search.prior.alive = search.cycle.policy.controller.admit(worth.argsort(), 1, worth)
     return search.architecture()
 
 
@@ -40,12 +41,12 @@ def retrained(kind, seed, device):
     batches, _, test = make_loaders(
         load_dataset(Data("cifar10", validation=0)), 64, hardware, cutout=0
     )
-    trainer = CellTrainer(architecture, batches, settings, hardware)
+    training = CellTraining(architecture, batches, settings, hardware)
     return {
         "case": f"{kind}, seed {seed}",
         "params at full size": count_params(FoundNetwork(architecture)),
-        "params": trainer.run(Observer()).params,
-        "test %": 100 * trainer.evaluate(test)["accuracy"],
+        "params": training.run(Observer()).params,
+        "test %": 100 * training.trainer.evaluate(test)["accuracy"],
     }
 
 

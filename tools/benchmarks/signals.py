@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import torch
 
-from bayesnas.kernels.long_conv import long_convolutions
+from bayesnas.kernels.substitutes import substitutes_for
 from bayesnas.models.resnet import resnet33
 from bayesnas.runs.memory import reusing_memory
 from tools.benchmarks.timing import median_seconds, relative_error
@@ -18,7 +18,7 @@ def measure(device):
     model, windows = resnet33(dropout=0).to(device), torch.randn(BATCH, 1, WINDOW, device=device)
     optimizer = torch.optim.SGD(model.parameters(), 0, 0.9, fused=True)
     seconds, outputs = [], {}
-    for context in nullcontext(), long_convolutions(model.parameters()):
+    for context in nullcontext(), substitutes_for(model, autocast=True):
 
         def step(context=context):
             with torch.autocast(device, torch.bfloat16), context:

@@ -97,7 +97,7 @@ def measure(contender, case, device, repeats):
         functional.cross_entropy(model(inputs), targets).backward()
         optimizer.step()
 
-    # As in our training loop. The tuned rivals get the same.
+    # As in our commands. The tuned rivals get the same.
     with nullcontext() if contender == PLAIN else reusing_memory():
         figures = {"seconds": median_seconds(step, device, repeats), "MB": peak_megabytes(device)}
     if isinstance(model, Supernet):
