@@ -5,32 +5,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import sympy
-import torch
-from torch import Tensor
 
-from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
-from bayesnas.identify.equations.fitting import Rows
-from bayesnas.identify.equations.formulas import as_latex, as_text, expression
+from bayesnas.identify.equations.formulas import as_latex, as_text
 from bayesnas.identify.equations.problem import Problem
-from bayesnas.identify.equations.restarts import Candidate, Restarts
+from bayesnas.identify.equations.rates import RateProblem
+from bayesnas.identify.equations.restarts import Candidate
+from bayesnas.identify.equations.search import FormulaSearch, FoundFormula, root_mean_square
 from bayesnas.identify.equations.settings import Equations
-from bayesnas.identify.settings import IdentifyCommand, Source
-from bayesnas.settings import Training
+from bayesnas.identify.settings import IdentifyCommand, TableSource
 
 
 @dataclass
 class Equation:
-    """What was found for one output. Errors are root mean squares on the held-out rows."""
+    """What was found for one output. Errors are root mean squares on the held-out rows.
+
+    `error` is that of `text`, with the digits that it has. For a rate that was found from the
+    states alone, it is over all windows of the weak form.
+    """
 
     output: str
     expression: sympy.Expr
     error: float
-    unexplained: float  # the error as a share of the output's standard deviation
+    unexplained: float  # the error as a share of the output's standard deviation on those rows
     stencils: dict[str, list[float]]  # of a PDE: for each field, the weights of its neighbours
     alternatives: list[tuple[int, float]]  # its size and error, then the least error of each size
+    outliers: list[int]  # the rows that were left out of the fit and the errors, counted from 1
 
     @property
     def text(self) -> str:
@@ -47,9 +48,10 @@ class Equation:
 def identify_equations(
     table: Mapping[str, Any],
     inputs: Sequence[str],
-    outputs: Sequence[str],
+    outputs: Sequence[str] = (),
     *,
-    validation: float = Source.validation,
+    time: str | None = None,
+    validation: float = TableSource.validation,
     seed: int = 0,
     **settings: Any,
 ) -> dict[str, Equation]:
@@ -57,92 +59,68 @@ def identify_equations(
 
     Args:
         table: columns by name, such as a dict of arrays or a pandas `DataFrame`.
+        time: the column of times. The outputs are then the rates of the inputs, `x'` for `x`,
+            which need not be in the table; by default, all of them.
         validation: the share of rows held out to choose among the restarts.
         settings: those of `Equations`.
     """
     command = IdentifyCommand(
-        dataset=Source(validation=validation), seed=seed, equations=Equations(**settings)
+        dataset=TableSource(validation=validation), seed=seed, equations=Equations(**settings)
     )
-    problem = Problem.of(table, inputs, outputs, command.equations)
-    return solve(problem, command, Hardware(Training(device="cpu")), Observer())
+    return solve(pose(table, inputs, outputs, time, command.equations), command, Observer())
+
+
+def pose(
+    table: Mapping[str, Any],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    time: str | None,
+    settings: Equations,
+) -> Problem | RateProblem:
+    """Refuses data that cannot work."""
+    if time is None:
+        return Problem.of(table, inputs, outputs, settings)
+    return RateProblem(table, inputs, outputs, time, settings)
 
 
 def solve(
-    problem: Problem, settings: IdentifyCommand, hardware: Hardware, observer: Observer
+    problem: Problem | RateProblem, settings: IdentifyCommand, observer: Observer
 ) -> dict[str, Equation]:
-    count = problem.features.shape[1]
-    train, held_out = split(count, settings.dataset.validation, settings.seed)
-    equations = {}
-    for done, (name, targets) in enumerate(problem.targets.items()):
-        observer.progress(done, len(problem.targets))
-        rows = Rows(problem.features, targets, count)
-        candidates = Restarts(
-            rows.part(train),
-            rows.part(held_out),
-            problem.monomials,
-            settings.equations,
-            hardware,
-            _Stopper(observer),
-            torch.Generator().manual_seed(settings.seed),
-        ).run(problem.families)
-        best = candidates[0]
-        formula = expression(best.network, problem.monomials)
+    monomials, outputs, equations = problem.monomials, problem.outputs, {}
+    search = FormulaSearch(monomials, problem.families, settings.equations, settings.seed, observer)
+    for done, name in enumerate(outputs):
+        observer.progress(done, len(outputs))
+        fit = problem.fit(name, search, settings.dataset.validation)
+        error = root_mean_square(search.residuals(fit.formula.expression, fit.scored))
         equations[name] = Equation(
             name,
-            formula,
-            best.error**0.5,
-            best.error**0.5 / rows.spread,
-            _stencils(problem, best, settings.equations.space),
-            _alternatives(candidates),
+            fit.formula.expression,
+            error,
+            error / fit.scored.spread,
+            fit.stencils,
+            _alternatives(fit.formula.candidates, error),
+            (fit.left_out + 1).tolist(),
         )
-        _report_variances(observer, name, best, problem)
-        observer.log(f"Found {name} ({done + 1} of {len(problem.targets)})")
+        _report_variances(observer, name, fit.formula)
+        observer.log(f"Found {name} ({done + 1} of {len(outputs)})")
     return equations
 
 
-def split(count: int, validation: float, seed: int) -> tuple[Tensor, Tensor]:
-    """The rows to fit and those to hold out, in random order."""
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
-    held = min(max(round(validation * count), 2), count - 2)
-    return order[held:], order[:held]
-
-
-class _Stopper(Observer):
-    """Passes on only a request to stop. A fit takes seconds, so it has no checkpoint."""
-
-    def __init__(self, observer: Observer) -> None:
-        self.observer = observer
-
-    def progress(self, step: int, total: int) -> None:
-        self.stop_requested = self.observer.stop_requested
-
-
-def _alternatives(candidates: list[Candidate]) -> list[tuple[int, float]]:
+def _alternatives(candidates: list[Candidate], error: float) -> list[tuple[int, float]]:
     pairs = [(int(x.network.sizes()), x.error**0.5) for x in candidates if math.isfinite(x.score)]
-    return [pairs[0], *sorted(dict(sorted(pairs, reverse=True)).items())]
+    return [
+        (int(candidates[0].network.sizes()), error),
+        *sorted(dict(sorted(pairs, reverse=True)).items()),
+    ]
 
 
-def _stencils(problem: Problem, best: Candidate, space: str | None) -> dict[str, list[float]]:
-    """From the terms that are a derivative times a constant."""
-    if problem.grid is None or space is None:
-        return {}
-    names = [symbol.name for symbol in problem.monomials.symbols]
-    linear = dict(zip(names, best.network.weight[0, 0, 1:].tolist(), strict=False))
-    orders = {field: problem.grid.names(field, space) for field in names}
-    return {
-        field: (np.array([linear[name] for name in own]) @ problem.grid.differences).tolist()
-        for field, own in orders.items()
-        if set(own) <= set(names)
-    }
-
-
-def _report_variances(observer: Observer, output: str, best: Candidate, problem: Problem) -> None:
+def _report_variances(observer: Observer, output: str, found: FoundFormula) -> None:
     """As the variance of a gate at 1, which is what the report's colours expect."""
-    for cycle, variances in enumerate(best.variances, 1):
+    for cycle, variances in enumerate(found.candidates[0].variances, 1):
         values = {}
         for polynomial, monomial in variances.nonzero().tolist():
             unit, part = divmod(polynomial - 1, 3)
             place = f" (unit {unit + 1}, {'hpq'[part]})" if polynomial else ""
-            tag = f"variance/{output}: {problem.monomials.symbolic(monomial)}{place}"
+            tag = f"variance/{output}: {found.monomials.symbolic(monomial)}{place}"
             values[tag] = 1 - 1 / (1 + float(variances[polynomial, monomial]))
         observer.scalars(cycle, values)
