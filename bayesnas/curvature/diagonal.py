@@ -26,7 +26,7 @@ class DiagonalWalk:
         self._fused_relus = {node for node in tape.calls if self._users_apply_mask(node)}
 
     def add(self, batch: Batch, totals: Totals) -> None:
-        outputs = self.tape.run(batch, self._step)
+        outputs = self.tape.run(batch, self._step, squaring=True)
         leaves = self.tape.leaves
         for curvatures in self._estimator.backward_passes(outputs, batch, list(leaves.values())):
             for name, curvature in zip(leaves, curvatures, strict=True):

@@ -74,7 +74,7 @@ class Tape:
                 self._last_reads[node] = [arg for arg in node.all_input_nodes if arg not in needed]
                 needed.update(node.all_input_nodes)
                 given = arguments(node), node.kwargs
-                node.args, node.kwargs = map_aggregate(given, _without_half)  # type: ignore[misc, assignment]
+                node.args, node.kwargs = map_aggregate(given, _without_half)
         self.calls = {node: rule_for(node) for node in reversed(self._last_reads)}
 
     @property
@@ -87,15 +87,18 @@ class Tape:
     def keeps_samples_in_rows(self) -> bool:
         return self.axes.get(self._output) == (0, 1, self.samples)
 
-    def run(self, batch: Batch, step: Step | None = None) -> Tensor:
-        """The predictions. `step` computes each operator that has a rule, if it is given."""
+    def run(self, batch: Batch, step: Step | None = None, *, squaring: bool = False) -> Tensor:
+        """The predictions. `step` computes each operator that has a rule, if it is given.
+
+        Unless Jacobians are to be squared, autograd alone serves what is computed from weights.
+        """
         inputs = map(_widened, self._task.for_inference(batch).inputs())
         values = self._constants | dict(zip(self._inputs, inputs, strict=True))
         for node, rule in self.calls.items():
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             call = Call(node.target, args, dict(kwargs))  # type: ignore[arg-type]
             values[node] = step(node, rule, call) if step and rule else evaluate(rule, call)
-            if rule is None and _requires_grad(values[node]):
+            if rule is None and (squaring or node in self.axes) and _requires_grad(values[node]):
                 raise UserError(
                     f"There is no curvature rule for {operator_in_layer(node)}: write that layer "
                     f"with the operators in bayesnas.curvature.rules.RULES, or measure only the "

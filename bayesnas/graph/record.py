@@ -186,7 +186,7 @@ class _Recorder(TorchDispatchMode):
             if isinstance(tensor, Tensor):
                 item = self._emit(operator.getitem, (node, index), {}, tensor) if several else node
                 value = Value(item)
-                if views and torch._C._is_alias_of(tensor, args[0]):
+                if views and torch._C._is_alias_of(tensor, args[0]):  # type: ignore[attr-defined]
                     base = self._values[id(args[0])][1]
                     value = Value(item, base, node, index if several else None, base.owner.writes)
                     if _without_gradient():

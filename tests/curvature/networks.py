@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from bayesnas.curvature import Gate
 from bayesnas.curvature.factored import FactoredWalk
@@ -203,6 +204,12 @@ _MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
         (1, 3, 3, 3),
     ),
     "tied weights": (_tied, (4,)),
+    "normalised weights": (
+        lambda: nn.Sequential(
+            weight_norm(nn.Linear(4, 3)), nn.Tanh(), spectral_norm(nn.Linear(3, 3))
+        ),
+        (4,),
+    ),
     "computed weights": (
         lambda: Net(_standardised_weights, weight=(3, 2, 2, 2), gain=(3,)),
         (2, 3, 3),

@@ -19,14 +19,14 @@ def _reduction_squared(call: Call, h: Tensor, index: int) -> Tensor:
 
 def _pool_squared(call: Call, h: Tensor, index: int) -> Tensor:
     """A window's entries of the Jacobian all equal one over its divisor."""
-    inputs, *settings = call.args
-    if call.operator is aten.avg_pool1d.default:
+    (inputs, *settings), pool = call.args, call.operator
+    if pool is aten.avg_pool1d.default:
         kernel, stride, padding, *modes = settings
         settings = [[1, *kernel], [1, *(stride or kernel)], [0, *padding], *modes, None]
         pool, ones = aten.avg_pool2d, inputs.new_ones(1, 1, inputs.shape[-1])
     else:
-        rank = 3 if call.operator is aten.avg_pool3d.default else 2
-        pool, ones = call.operator, inputs.new_ones(1, *inputs.shape[-rank:])
+        rank = 3 if pool is aten.avg_pool3d.default else 2
+        ones = inputs.new_ones(1, *inputs.shape[-rank:])
     shares = pool(ones, *settings) / pool(ones, *settings[:-1], 1)
     return call.pull_back(index, h * shares[0])[0]
 
