@@ -13,7 +13,7 @@ from bayesnas.models.architecture import Architecture
 from bayesnas.models.links import Layout, Link
 from bayesnas.uncertainty import calibration, laplace
 from bayesnas.uncertainty.stored import FILE
-from tests.commands.cli import command, refusal
+from tests.commands.cli import ROOT, command, refusal
 
 TINY = ["model=lenet300", "dataset=digits", "dense.epochs=2", "epochs=1", "cycles=1"]
 
@@ -75,6 +75,13 @@ def test_another_networks_posterior_is_refused(finished, unfinished, capsys):
     variances = {name: value[:1] for name, value in load_file(finished / FILE).items()}
     save_file(variances, unfinished / FILE, {"draws": "16"})
     assert "another model" in refusal(capsys, "predict", f"run={unfinished}", "posterior=true")
+
+
+def test_a_posterior_of_format_1_still_opens(capsys):
+    run = ROOT / "tests/stored/format-1/compress-finished"
+    assert command("predict", f"run={run}", "posterior=true") == 0
+    wanted = -result_of(run)["calibration"]["posterior"]["log_likelihood"]
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(wanted, rel=1e-5)
 
 
 def test_a_loaded_export_has_a_posterior(finished):

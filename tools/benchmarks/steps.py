@@ -14,6 +14,7 @@ from bayesnas.models.genotype import from_genotype
 from bayesnas.models.links import Layout
 from bayesnas.models.supernet import Supernet
 from bayesnas.runs.memory import reusing_memory
+from bayesnas.task import Task
 from tools.benchmarks import plain_found, plain_supernet, plain_tree
 from tools.benchmarks.timing import in_new_process, median_seconds, peak_megabytes, relative_error
 
@@ -101,9 +102,9 @@ def measure(contender, case, device, repeats):
     with nullcontext() if contender == PLAIN else reusing_memory():
         figures = {"seconds": median_seconds(step, device, repeats), "MB": peak_megabytes(device)}
     if isinstance(model, Supernet):
-        batches = [(inputs, targets)]
+        batches = [(inputs, targets)]  # a search has its task already, and so runs no trial
         figures["curvature"] = median_seconds(
-            lambda: gate_curvature(model, batches), device, repeats, warmups=1
+            lambda: gate_curvature(model, batches, Task()), device, repeats, warmups=1
         )
     return figures
 
