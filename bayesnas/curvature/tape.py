@@ -11,15 +11,16 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
 from bayesnas.curvature.horizon import nothing_to_limit
+from bayesnas.curvature.rewrites import make_differentiable
 from bayesnas.curvature.rules import rule_for
 from bayesnas.errors import UserError
-from bayesnas.graph.nodes import arguments, describe
+from bayesnas.graph.nodes import arguments
 from bayesnas.graph.record import record
 from bayesnas.graph.recurrent import split_recurrent
 from bayesnas.kernels.substitutes import safely
 from bayesnas.operators.curvature.base import Call, Rule
 from bayesnas.operators.curvature.recurrent import measured_pass
-from bayesnas.operators.following import sample_axes
+from bayesnas.operators.following import operator_in_layer, sample_axes
 from bayesnas.task import Batch, Task
 
 Step = Callable[[Node, Rule, Call], Any]
@@ -49,6 +50,7 @@ class Tape:
             recording = record(model, lambda: task.pick(call.run(model), call), call.inputs())
         if not split_recurrent(recording.graph, partial(measured_pass, horizon)) and horizon:
             raise nothing_to_limit()
+        make_differentiable(recording.graph)
         self.reusable = not recording.depends_on_values
         self.leaves = {name: _widened(value).requires_grad_() for name, value in parameters.items()}
         name_of = {id(value): name for name, value in parameters.items()}
@@ -72,7 +74,7 @@ class Tape:
                 self._last_reads[node] = [arg for arg in node.all_input_nodes if arg not in needed]
                 needed.update(node.all_input_nodes)
                 given = arguments(node), node.kwargs
-                node.args, node.kwargs = map_aggregate(given, _without_half)  # type: ignore[misc, assignment]
+                node.args, node.kwargs = map_aggregate(given, _without_half)
         self.calls = {node: rule_for(node) for node in reversed(self._last_reads)}
 
     @property
@@ -85,18 +87,21 @@ class Tape:
     def keeps_samples_in_rows(self) -> bool:
         return self.axes.get(self._output) == (0, 1, self.samples)
 
-    def run(self, batch: Batch, step: Step | None = None) -> Tensor:
-        """The predictions. `step` computes each operator that has a rule, if it is given."""
+    def run(self, batch: Batch, step: Step | None = None, *, squaring: bool = False) -> Tensor:
+        """The predictions. `step` computes each operator that has a rule, if it is given.
+
+        Unless Jacobians are to be squared, autograd alone serves what is computed from weights.
+        """
         inputs = map(_widened, self._task.for_inference(batch).inputs())
         values = self._constants | dict(zip(self._inputs, inputs, strict=True))
         for node, rule in self.calls.items():
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             call = Call(node.target, args, dict(kwargs))  # type: ignore[arg-type]
             values[node] = step(node, rule, call) if step and rule else evaluate(rule, call)
-            if rule is None and _requires_grad(values[node]):
+            if rule is None and (squaring or node in self.axes) and _requires_grad(values[node]):
                 raise UserError(
-                    f"There is no curvature rule for {describe(node)}: write that layer with "
-                    f"the operators in bayesnas.curvature.rules.RULES, or measure only the "
+                    f"There is no curvature rule for {operator_in_layer(node)}: write that layer "
+                    f"with the operators in bayesnas.curvature.rules.RULES, or measure only the "
                     f"parameters that come after it."
                 )
             for source in self._last_reads[node]:

@@ -32,6 +32,14 @@ _RESHAPES: dict[Any, Any] = {
     aten.view_as.default: aten.reshape_as.default,
 }
 _READ_VALUES = {"tolist", "numpy", "__array__"}
+# PyTorch tags only what these decompose into.
+_SIZED_BY_VALUES = {
+    aten.where.default,
+    aten.nonzero_numpy.default,
+    aten.repeat_interleave.self_Tensor,
+    aten.tensor_split.tensor_indices_or_sections,
+    aten._pack_padded_sequence.default,
+}
 
 
 @dataclass(eq=False)
@@ -39,6 +47,7 @@ class ModuleCall:
     """`source` and `result` are the first tensors that went in and came out."""
 
     path: str
+    kind: str = ""  # the name of the module's class
     source: Node | None = None
     result: Node | None = None
     returned: Any = None  # `Tensor`, a tuple's length, or None for anything else
@@ -49,7 +58,8 @@ class Recording:
     """A graph with no in-place operators, and every positional argument given.
 
     A node's `meta` has its result without data (`val`), the `calls` that it ran in, the path of the
-    innermost (`module`), and the `integers` that the Python function was called with.
+    innermost (`module`), and the `integers` that the Python function was called with. A write
+    is `in_place`, and under `no_grad` also `untracked`.
     """
 
     graph: fx.Graph = field(default_factory=fx.Graph)
@@ -135,8 +145,8 @@ class _Recorder(TorchDispatchMode):
                     hooks.enter_context(module.register_forward_hook(self._leave, with_kwargs=True))
             yield
 
-    def _enter(self, path: str, *_: Any) -> None:
-        self._stack.append(call := ModuleCall(path))
+    def _enter(self, path: str, module: nn.Module, *_: Any) -> None:
+        self._stack.append(call := ModuleCall(path, type(module).__name__))
         self.recording.calls.append(call)
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
@@ -176,9 +186,12 @@ class _Recorder(TorchDispatchMode):
             if isinstance(tensor, Tensor):
                 item = self._emit(operator.getitem, (node, index), {}, tensor) if several else node
                 value = Value(item)
-                if views and torch._C._is_alias_of(tensor, args[0]):
+                if views and torch._C._is_alias_of(tensor, args[0]):  # type: ignore[attr-defined]
                     base = self._values[id(args[0])][1]
                     value = Value(item, base, node, index if several else None, base.owner.writes)
+                    if _without_gradient():
+                        detached = self._emit(aten.detach.default, (item,), {}, tensor)
+                        value = Value(detached, value, detached, None, value.writes)
                 elif _without_gradient() and item.all_input_nodes:
                     value = Value(self._emit(aten.detach.default, (item,), {}, tensor))
                 self._values[id(tensor)] = tensor, value
@@ -189,6 +202,8 @@ class _Recorder(TorchDispatchMode):
             written = [args[0]]
             node = self._emit(*_normalised(pure, *given), args[0])
             node.meta["in_place"] = True
+            moves = torch.Tag.inplace_view in func.tags
+            node.meta["untracked"] = _without_gradient() and not moves
         else:
             entries = func._schema.arguments
             named = dict(zip((entry.name for entry in entries), args, strict=False)) | kwargs
@@ -243,7 +258,8 @@ def _without_gradient() -> bool:
 def _depends_on_values(func: Any, args: Any, result: Any) -> bool:
     if func is aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
-    return isinstance(result, bool | int | float) or torch.Tag.dynamic_output_shape in func.tags
+    sized = func in _SIZED_BY_VALUES or torch.Tag.dynamic_output_shape in func.tags
+    return sized or isinstance(result, bool | int | float)
 
 
 def _normalised(func: Any, args: Any, kwargs: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

@@ -8,12 +8,13 @@ from torch.nn import functional
 
 from bayesnas.curvature import gate_curvature
 from bayesnas.data.stems import stem_for
-from bayesnas.runs.memory import reusing_memory
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork, space
 from bayesnas.models.genotype import from_genotype
 from bayesnas.models.links import Layout
 from bayesnas.models.supernet import Supernet
+from bayesnas.runs.memory import reusing_memory
+from bayesnas.task import Task
 from tools.benchmarks import plain_found, plain_supernet, plain_tree
 from tools.benchmarks.timing import in_new_process, median_seconds, peak_megabytes, relative_error
 
@@ -97,13 +98,13 @@ def measure(contender, case, device, repeats):
         functional.cross_entropy(model(inputs), targets).backward()
         optimizer.step()
 
-    # As in our training loop. The tuned rivals get the same.
+    # As in our commands. The tuned rivals get the same.
     with nullcontext() if contender == PLAIN else reusing_memory():
         figures = {"seconds": median_seconds(step, device, repeats), "MB": peak_megabytes(device)}
     if isinstance(model, Supernet):
-        batches = [(inputs, targets)]
+        batches = [(inputs, targets)]  # a search has its task already, and so runs no trial
         figures["curvature"] = median_seconds(
-            lambda: gate_curvature(model, batches), device, repeats, warmups=1
+            lambda: gate_curvature(model, batches, Task()), device, repeats, warmups=1
         )
     return figures
 
