@@ -20,6 +20,7 @@ from bayesnas.engine.rounds import Calibration, PenalisedFit
 from bayesnas.engine.scoring import Scores
 from bayesnas.engine.trainer import Stage, Trainer
 from bayesnas.engine.workload import Workload
+from bayesnas.errors import UserError
 from bayesnas.kernels.substitutes import substitutes_for
 from bayesnas.surgery.prunable import Prunable
 from bayesnas.surgery.repair import Repair
@@ -51,7 +52,10 @@ class Reduction:
         if settings.lambda_ is None:
             self.parts = UnitParts(self.gated, self.calibration, self._cut, settings)
             limits = limits_of(network, work, settings, hardware)
-            policy = MeetBudget(self.parts.prior, limits, settings.pull)
+            try:
+                policy = MeetBudget(self.parts.prior, limits, settings.pull)
+            except UserError as error:
+                raise UserError(f"{error}{_whole_layers(network)}") from None
         else:
             self.parts = WeightParts(self.gated, self.calibration, self._cut, settings)
             policy = FixedPenalty(self.parts.prior, settings, settings.lr)
@@ -137,3 +141,9 @@ class Reduction:
         self.follow()
         self.snapshots.take(self.network)
         self.trainer.follow(lambda name, state: plan.part(name.removeprefix("network."), state))
+
+
+def _whole_layers(network: Prunable) -> str:
+    """A few of those that keep a network large, with the reasons."""
+    whole = [f"{name} ({why})" for name, why in network.left_whole.items() if "output" not in why]
+    return f" Left whole: {', '.join(whole[:3])}{', ...' * (len(whole) > 3)}." if whole else ""

@@ -65,7 +65,8 @@ def substitutes_for(model: nn.Module, *, autocast: bool) -> AbstractContextManag
         found |= POOLS
     else:
         convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d))
-        if any(conv.kernel_size == (1, 1) and max(conv.stride) > 1 for conv in convolutions):
+        unstrided = {id(conv.weight) for conv in convolutions if max(conv.stride) == 1}
+        if any(w.shape[2:] == (1, 1) and id(w) not in unstrided for w in model.parameters()):
             found["conv2d"] = _strided_pointwise
         if autocast and any(map(long_conv.gains, model.parameters())):
             found["conv1d"] = long_conv.where_faster

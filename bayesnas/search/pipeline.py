@@ -35,6 +35,7 @@ from bayesnas.modules import check_module, copy_model
 from bayesnas.runs.drawing import draw_cells
 from bayesnas.search.budgeted import BudgetedNetwork, budgeted_cells, network_to_train
 from bayesnas.search.candidates import Candidates
+from bayesnas.search.output_scale import match_outputs
 from bayesnas.search.settings import OWN_FINETUNE, OWN_LEAST_STEPS, USUAL_EPOCHS, SearchSettings
 from bayesnas.task import Batch, Batches, Figures
 
@@ -218,6 +219,10 @@ class Search:
         descents.append(gates)
         if guards:
             scores = self.work.on_training_data(supernet, self._calibration.draw(0))
+            if scores.chance is not None and not scores.chance.beaten:
+                match_outputs(
+                    supernet.model, self.work.task, self.work.example, scores.chance.variance
+                )
             guard = self.work.guard(descents, settings, scores)
         mixed = trainer.hardware.mixed
         context = nullcontext() if self.cells else substitutes_for(supernet, autocast=mixed)

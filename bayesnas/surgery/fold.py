@@ -1,4 +1,4 @@
-"""Find the tensors that a branch's gate can be folded into."""
+"""Find the tensors that a factor on a node, such as a branch's gate, can be folded into."""
 
 from typing import Any
 
@@ -21,6 +21,9 @@ def linear_in(node: Any) -> list[str]:
         return linear_in(args[0])
     if name == "mul" and args[0] is not args[1]:
         return linear_in(args[1]) or linear_in(args[0])
+    if name == "add" and len(node.all_input_nodes) == 2:
+        first, second = map(linear_in, args)
+        return first + second if first and second else []
     if name == "addmm":
         bias, _, weight = args
     elif name == "linear" or name.startswith("conv") or name in _NORMS:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bayesnas.errors import UserError
@@ -18,6 +19,10 @@ class Parameters:
     """What a model's `forward` takes, apart from the targets of a loss of its own."""
 
     def __init__(self, model: nn.Module) -> None:
+        if isinstance(model, torch.jit.ScriptModule):
+            raise UserError(
+                "A TorchScript module cannot be used: give the module that it was made from."
+            )
         all_ = list(inspect.signature(model.forward).parameters.values())
         kinds = {parameter.kind for parameter in all_}
         named = [p for p in all_ if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -26,9 +31,11 @@ class Parameters:
         self.targets = next((p.name for p in named[1:] if p.name in TARGET_NAMES[:4]), None)
         self.names = [p.name for p in named if p.name != self.targets]
         self.required = sum(p.default is p.empty for p in named if p.name != self.targets)
+        # A conditional generator must be given `labels`, and they are then an input like any other.
+        self._most = max(len(self.names), sum(p.default is p.empty for p in named))
 
     def take(self, count: int) -> bool:
-        return self.required <= count and (self.any_position or count <= len(self.names))
+        return self.required <= count and (self.any_position or count <= self._most)
 
 
 def forms_of(raw: Any, parameters: Parameters) -> list[Form]:

@@ -201,10 +201,15 @@ def _placed(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, torch.float32 if half else None, non_blocking=tensor.is_cpu)
 
 
-def _check_labels(labels: Tensor, classes: int) -> None:
+def strange_labels(labels: Tensor, classes: int) -> Tensor:
+    """Those that are neither a class nor a mark for none."""
     labels = labels.long()
-    strange = labels[(labels < 0) | (labels >= classes)]
-    if len(strange) and len(strange := strange[(strange != IGNORED) & (strange != VOID)]):
+    found = labels[(labels < 0) | (labels >= classes)]
+    return found[(found != IGNORED) & (found != VOID)] if len(found) else found
+
+
+def _check_labels(labels: Tensor, classes: int) -> None:
+    if len(strange := strange_labels(labels, classes)):
         raise UserError(
             f"A label is {int(strange[0])}, but the model has classes 0 to {classes - 1}: "
             f"mark samples or pixels without a label as {IGNORED}."

@@ -15,7 +15,7 @@ from bayesnas.task.batch import Batch, describe, tensors_in
 from bayesnas.task.forms import Parameters, forms_of
 from bayesnas.task.likelihoods import IGNORED, LIKELIHOODS, Categorical, Gaussian, Likelihood
 from bayesnas.task.outputs import all_outputs, main_output, own_loss
-from bayesnas.task.task import OwnLoss, Task
+from bayesnas.task.task import OwnLoss, Task, strange_labels
 
 Loss = str | Callable[[Any, Any], Tensor] | None
 DEFAULT_LOSS = "cross_entropy"
@@ -46,6 +46,10 @@ def task_for(model: nn.Module, raw: Any, loss: Loss, *, measuring: bool = False)
         except Exception as error:  # the user's own code ran
             failures.append((batch, error))
         else:
+            if measuring and task.classes and len(strange_labels(batch.targets, task.classes)):
+                return replace(
+                    task, labelled=False, padded_labels=False, classes=None
+                )  # placeholders
             task.load(raw)
             return task
     batch, cause = failures[0]
@@ -73,7 +77,10 @@ class _Trial:
             return self._matched(replace(task, criterion=self.loss))
         own = None
         # Beside `(inputs, targets)`, a loss that is named overrules the model's own.
-        if parameters.targets and (self.loss is None or isinstance(raw, Mapping)):
+        is_input = parameters.targets in self.batch.kwargs or len(self.batch.args) > len(
+            parameters.names
+        )
+        if parameters.targets and not is_input and (self.loss is None or isinstance(raw, Mapping)):
             own = self._own(task, parameters.targets)
         elif isinstance(raw, Mapping) and "labels" in raw and parameters.any_keyword:
             with suppress(TypeError):  # a wrapper's model may not take them
@@ -121,9 +128,9 @@ class _Trial:
         task = self._with(task, fitting[0])
         if not self.measuring:
             self._check_finite(task.figures(outputs, self.batch).loss)
-            if isinstance(task.likelihood, Categorical) and not targets.is_floating_point():
-                return replace(task, classes=values.shape[task.likelihood.axis])
-        return task
+        if not isinstance(task.likelihood, Categorical) or targets.is_floating_point():
+            return task
+        return replace(task, classes=values.shape[task.likelihood.axis])
 
     def _matched(self, task: Task) -> Task:
         """A loss that equals a likelihood's gets its exact curvature, and its distillation."""
@@ -138,10 +145,29 @@ class _Trial:
             with suppress(UserError):
                 for likelihood in self._fitting(name, outputs, targets):
                     plain = Task(likelihood=likelihood).figures(outputs, self.batch)
-                    if not plain.support or math.isclose(plain.loss, value, rel_tol=1e-4):
+                    same = not plain.support or math.isclose(plain.loss, value, rel_tol=1e-4)
+                    if same and self._on_other_labels(task, likelihood, outputs):
                         return self._with(task, likelihood)
         self._check_finite(value)
         return task
+
+    def _on_other_labels(self, task: Task, likelihood: Likelihood, outputs: Any) -> bool:
+        """Class weights, or an `ignore_index` of 0, need not show on one batch's own labels."""
+        labels = self.batch.targets
+        if (
+            not (task.criterion and isinstance(likelihood, Categorical))
+            or labels.is_floating_point()
+        ):
+            return True
+        classes = main_output(outputs, self.batch).shape[likelihood.axis]
+        for order in torch.arange(classes), torch.arange(classes).flip(0):
+            others = order[torch.arange(labels.numel()) % classes].view(labels.shape).to(labels)
+            plain = Task(likelihood=likelihood).figures(
+                outputs, replace(self.batch, targets=others)
+            )
+            if not math.isclose(plain.loss, task.criterion(outputs, others), rel_tol=1e-4):
+                return False
+        return True
 
     def _fitting(self, name: Any, outputs: Any, targets: Tensor | None) -> list[Likelihood]:
         tokens = isinstance(outputs, Mapping) and "logits" in outputs

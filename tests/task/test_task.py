@@ -44,7 +44,13 @@ class OwnLoss(nn.Module):
         return x, None if targets is None else F.cross_entropy(x, targets)
 
 
+class Conditional(nn.Module):
+    def forward(self, x, labels):
+        return x - labels
+
+
 FORMS = {
+    "an input that is called labels": (Conditional(), ((A, B), LABELS)),
     "a pair": (One(), (A - B, LABELS)),
     "an index after the pair": (One(), (A - B, LABELS, torch.arange(6) + 100)),
     "file names after the pair": (One(), [A - B, LABELS, list("abcdef")]),
@@ -103,6 +109,7 @@ def test_ignored_labels_count_nowhere_and_the_classes_may_be_last(axis, void):
         (F.mse_loss, B, Gaussian(0.5**0.5)),
         (nn.BCEWithLogitsLoss(), (B > 0).float(), Bernoulli()),
         (F.l1_loss, B, None),
+        (nn.CrossEntropyLoss(ignore_index=0), LABELS.clamp(min=1), None),
         (nn.CrossEntropyLoss(torch.arange(1.0, 5)), LABELS, None),
     ],
 )

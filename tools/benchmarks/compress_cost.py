@@ -54,8 +54,8 @@ def measure(device):
         "share outside training steps": (share := 1 - steps.seconds / seconds),
         "speed/dense fine-tuning": fine_tuning / seconds,
         "MACs/dense": result.macs / result.dense.macs,
-        "dense validation %": 100 * dense.evaluate(validation)["accuracy"],
-        "validation %": 100 * evaluate(result.model, validation, dense.task, hardware)["accuracy"],
+        "dense validation %": 100 * dense.evaluate(validation).accuracy,
+        "validation %": 100 * evaluate(result.model, validation, dense.task, hardware).accuracy,
     }
     return row | {"ok": share <= MOST_SHARE and seconds < fine_tuning}
 

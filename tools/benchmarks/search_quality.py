@@ -46,7 +46,7 @@ def retrained(kind, seed, device):
         "case": f"{kind}, seed {seed}",
         "params at full size": count_params(FoundNetwork(architecture)),
         "params": training.run(Observer()).params,
-        "test %": 100 * training.trainer.evaluate(test)["accuracy"],
+        "test %": 100 * training.trainer.evaluate(test).accuracy,
     }
 
 
