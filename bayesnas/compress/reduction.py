@@ -89,6 +89,10 @@ class Reduction:
         few = batch < LEAST_BATCH_FOR_NORMS or samples < LEAST_SAMPLES_FOR_NORMS
         stage.holds_norms = settings.safeguards and few
         self.trainer.begin(stage)
+        if not settings.epochs:
+            self.calibration.loss = lambda x: (
+                work.on_training_data(self.network.model, x, teacher).loss
+            )
 
     def use_gates(self, noise: float, *, moving: bool = False) -> None:
         self.gated.active, self.gated.noise = moving or noise > 0, noise

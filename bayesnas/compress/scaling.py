@@ -49,7 +49,10 @@ def fitting_scaling(model: nn.Module, probe: Probe, usual: Scaling) -> Scaling:
     close = accuracy >= top - (top * (1 - top) / count).sqrt()
     best = int(losses.mean(1).where(close, torch.inf).argmin())
     gain = losses[0] - losses[best]
-    return usual if close[0] and gain.mean() <= 2 * gain.std() / count**0.5 else options[best]
+    # Smoothing alone would favour any scaling that makes a confident model less so.
+    plain = [functional.cross_entropy(logits[index], targets) for index in (0, best)]
+    clearly = gain.mean() > 2 * gain.std() / count**0.5 and plain[1] < plain[0]
+    return options[best] if clearly or not close[0] else usual
 
 
 def pretrained_scaling(probe: Probe, usual: Scaling) -> Scaling:

@@ -42,10 +42,15 @@ class PenalisedFit:
 
 @dataclass
 class Calibration:
-    """The batches that each round measures on: at least so many `samples` over all ranks."""
+    """The batches that each round measures on: at least so many `samples` over all ranks.
+
+    With a `loss`, norms get new statistics only if those lower it. A model that has not trained has
+    statistics from all its data, which a small cut changes less than a few samples would.
+    """
 
     trainer: Trainer
     samples: int
+    loss: Callable[[list[Batch]], float] | None = None
 
     def draw(self, number: int) -> list[Batch]:
         self.trainer.seed(2, number)
@@ -89,14 +94,23 @@ class Calibration:
     def refresh_norms(self, batches: list[Batch]) -> None:
         """Set the statistics of the norms that are not frozen from the first half of `batches`."""
         trainer, model = self.trainer, self.trainer.model
-        batches = [batch for batch in batches[: (len(batches) + 1) // 2] if batch.samples > 1]
+        half = (len(batches) + 1) // 2
+        others = batches[half:] or batches
+        batches = [batch for batch in batches[:half] if batch.samples > 1]
         with keeping_modes(model), trainer.hardware.autocast():
             start_training(model, trainer.stage.holds_norms)
             momenta = {norm: norm.momentum for norm in running_norms(model)}
-            for count, batch in enumerate(batches if momenta else (), 1):
+            if not momenta:
+                return
+            stored = [(buffer, buffer.clone()) for norm in momenta for buffer in norm.buffers()]
+            before = self.loss and self.loss(others)
+            for count, batch in enumerate(batches, 1):
                 for norm in momenta:
                     norm.momentum = 1 / count
                 trainer.task.run(model, batch.cloned())
             for norm, momentum in momenta.items():
                 norm.momentum = momentum
+        if self.loss and before is not None and before <= self.loss(others):
+            for buffer, values in stored:
+                buffer.copy_(values)
         trainer.hardware.share(model.buffers())

@@ -5,7 +5,6 @@ step overshoots. The ratio does not depend on the scale of inputs, weights or ta
 on it serves any model.
 """
 
-import os
 from collections.abc import Sequence
 
 import torch
@@ -14,9 +13,7 @@ from torch import Tensor
 from bayesnas.engine.descent import Descent
 from bayesnas.engine.observer import State
 
-TENSOR_SHARE, MODEL_SHARE = map(
-    float, os.environ.get("K", "0.1,0.3").split(",")
-)  # of the loss, that one step may remove
+TENSOR_SHARE, MODEL_SHARE = 0.1, 0.3  # of the loss, that one step of a trained model may remove
 MEMORY = 0.95
 LARGE_WEIGHTS = 4.0  # a matrix whose rows are longer than this gets longer steps to match
 
@@ -27,13 +24,20 @@ class StepGuard:
     Norms, biases and scalars are not decayed: nothing could make up for a shrinking temperature.
     """
 
-    def __init__(self, descents: Sequence[Descent], decay: float, loss_scale: float = 1.0) -> None:
-        """`loss_scale` brings the loss to the units that the learning rates are meant for."""
+    def __init__(
+        self, descents: Sequence[Descent], decay: float, loss_scale: float, boldness: float
+    ) -> None:
+        """`loss_scale` brings the loss to the units that the learning rates are meant for.
+
+        `boldness` multiplies the bounds.
+        """
         self._descents, self._decay, self._loss_scale = descents, decay, loss_scale
         self._places = [(descent, name) for descent in descents for name in descent.named]
         weights = [descent.named[name].detach() for descent, name in self._places]
         self._zero = weights[0].new_zeros(())
-        self._rates = self._zero.new_tensor([descent.peak for descent, _ in self._places])
+        self._rates = self._zero.new_tensor(
+            [descent.peak / boldness for descent, _ in self._places]
+        )
         self._gains = torch.stack([_gain(weight) for weight in weights])
         self._squares, self._loss = torch.zeros_like(self._gains), self._zero.clone()
 
@@ -53,14 +57,6 @@ class StepGuard:
         shares = self._rates * self._gains * ratios
         borne = (TENSOR_SHARE / shares).clamp_(max=1)
         borne *= (MODEL_SHARE / shares.clamp(max=TENSOR_SHARE).sum()).clamp_(max=1)
-        if os.environ.get("V") and step % int(os.environ["V"]) == 0:
-            print(
-                step,
-                "loss %.3g" % self._loss,
-                "sum %.3g" % shares.sum(),
-                "max %.3g" % shares.max(),
-                "borne %.3g %.3g" % (borne.min(), borne.max()),
-            )
         factors = self._gains * borne
         length = (factors * squares).sum().sqrt()
         factors *= self._loss_scale * (clip / length).clamp_(max=1)

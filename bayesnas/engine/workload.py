@@ -110,7 +110,7 @@ class Workload:
         return Descent(named, self.customs.optimizer or usual, decay, schedule)
 
     def guard(
-        self, descents: Sequence[Descent], settings: Pruning, scores: Scores
+        self, descents: Sequence[Descent], settings: Pruning, scores: Scores, boldness: float = 1.0
     ) -> StepGuard | None:
         """For our own optimisers, which then do no decay. `scores` are on training data."""
         if not self.guards(settings) or not descents:
@@ -120,15 +120,21 @@ class Workload:
             scale = min(max(size, USUAL_LOSSES[0]), USUAL_LOSSES[1]) / size
         else:
             scale = 1 / (scores.chance.variance or 1.0)
-        return StepGuard(descents, settings.weight_decay / (1 - settings.momentum), scale)
+        return StepGuard(descents, settings.weight_decay / (1 - settings.momentum), scale, boldness)
 
     def guards(self, settings: Pruning) -> bool:
         """The published penalty's steps are sized to match those of plain SGD."""
         return settings.safeguards and self.customs.optimizer is None and settings.lambda_ is None
 
-    def on_training_data(self, model: nn.Module, batches: Sequence[Batch]) -> Scores:
+    def on_training_data(
+        self, model: nn.Module, batches: Sequence[Batch], teacher: nn.Module | None = None
+    ) -> Scores:
         """The first rank's, so that all ranks act alike."""
-        return self._hardware.agreed(evaluate(model, batches, self.task, self._hardware, model))
+        return self._hardware.agreed(
+            evaluate(
+                model, batches, self.task, self._hardware, model if teacher is None else teacher
+            )
+        )
 
     def evaluate(self, model: nn.Module, teacher: nn.Module | None = None) -> Scores | None:
         if self.validation is None:

@@ -39,6 +39,8 @@ from bayesnas.search.output_scale import match_outputs
 from bayesnas.search.settings import OWN_FINETUNE, OWN_LEAST_STEPS, USUAL_EPOCHS, SearchSettings
 from bayesnas.task import Batch, Batches, Figures
 
+BOLDNESS = 3.0  # new layers have nothing to lose by longer steps
+
 
 @dataclass
 class AllCandidates:
@@ -223,7 +225,7 @@ class Search:
                 match_outputs(
                     supernet.model, self.work.task, self.work.example, scores.chance.variance
                 )
-            guard = self.work.guard(descents, settings, scores)
+            guard = self.work.guard(descents, settings, scores, BOLDNESS)
         mixed = trainer.hardware.mixed
         context = nullcontext() if self.cells else substitutes_for(supernet, autocast=mixed)
         objective = trainer.figures if self.teacher is None else self._imitation

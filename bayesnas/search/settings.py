@@ -15,7 +15,7 @@ from bayesnas.settings import (
     with_default,
 )
 
-OWN_FINETUNE = 0.25
+OWN_FINETUNE = 0.5
 USUAL_EPOCHS, OWN_LEAST_STEPS = 2, 600
 
 
@@ -36,7 +36,7 @@ class SearchSettings(Pruning):
     )
     finetune: float | None = setting(
         None,
-        "the share of training after the last cycle; else 0, or 0.25 for your own model",
+        "the share of training after the last cycle; else 0, or 0.5 for your own model",
         least=0,
         below=1,
     )

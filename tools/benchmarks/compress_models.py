@@ -2,8 +2,8 @@
 
     python -m tools.benchmarks.compress_models [NAME ...]
 
-Each takes a few steps on random 64 px images, so this checks sizes and files, not accuracy. The
-exports are then loaded in a process that imports only PyTorch.
+Each takes a few steps on random 64 px images, so this checks class, sizes and files, not accuracy.
+The exports are then loaded in a process that imports only PyTorch.
 """
 
 import subprocess
@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 
 from bayesnas.compress import Budget, compress
-from bayesnas.runs.capture import capture
 from bayesnas.graph.cost import count_macs
 from bayesnas.models.factory import blueprint
+from bayesnas.runs.capture import capture
 from tools.benchmarks.table import report
 
 NAMES = [
@@ -40,25 +40,42 @@ def run(device, names=NAMES):
         shares = [_compress(name, device, file) for name, file in zip(names, files, strict=True)]
         line = [sys.executable, "-I", "-c", RELOAD, *files]
         reloads = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
-    for name, share, reloaded in zip(names, shares, reloads, strict=True):
-        ok = 0.97 * SHARE <= share <= SHARE and reloaded == "True"
-        yield {"model": name, "% of MACs": f"{100 * share:.2f}", "reloads": reloaded, "ok": ok}
+    for name, (share, dense, small), reloaded in zip(names, shares, reloads, strict=True):
+        ok = 0.97 * SHARE <= share <= SHARE and reloaded == "True" and small == dense
+        yield {
+            "model": name,
+            "% of MACs": f"{100 * share:.2f}",
+            "reloads": reloaded,
+            "second size": small if dense else "not the dense one either",
+            "ok": ok,
+        }
 
 
 def _compress(name, device, file):
     torch.manual_seed(0)
     plan = blueprint("timm", name, {}, pretrained=False, side=SIDE)
     model = plan.build(plan.shape, 10)
-    batches = [(torch.randn(8, *plan.shape), torch.randint(10, (8,))) for _ in range(4)]
-    settings = {"epochs": 1, "cycles": 2, "curvature_samples": 8, "lr": 0.005, "device": device}
+    batches = [torch.randn(8, *plan.shape) for _ in range(4)]
+    settings = {"epochs": 1, "cycles": 2, "curvature_samples": 8, "device": device}
     small = compress(model, batches, budget=Budget(macs=SHARE), **settings).model.cpu()
-    inputs = batches[0][0][:3]
+    inputs = batches[0][:3]
     torch.export.save(capture(small, inputs), file)
     with torch.no_grad():
         torch.save((inputs, small(inputs)), f"{file}.pt")
+    assert type(small) is type(model)
+    larger = torch.randn(2, 3, SIDE + 32, SIDE + 64)
+    resizes = [_runs(network.eval(), larger) for network in (model, small)]
     share = count_macs(small, inputs) / count_macs(model, inputs)
     print(name, f"{share:.4f}", file=sys.stderr, flush=True)
-    return share
+    return share, *resizes
+
+
+@torch.no_grad()
+def _runs(model, inputs):
+    try:
+        return model(inputs).shape == (len(inputs), 10)
+    except (AssertionError, RuntimeError):
+        return False
 
 
 if __name__ == "__main__":

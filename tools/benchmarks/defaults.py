@@ -2,9 +2,10 @@
 
     python -m tools.benchmarks.defaults [compress | search] [--first SEED] [--count N]
 
-A compression must be no worse than its own `epochs=0` result, and at 90% of the MACs lose at most 1
-point of accuracy or 5% of its error. A search must be no worse than the worst of three plain
-trainings of the layers that it chose. "No worse" allows two standard errors of the paired difference.
+A compression must be no worse than its own `epochs=0` result, and at 90% of the MACs lose at most
+1 point of accuracy or 5% of its error. A search must be no worse than the worst of three plain
+trainings of the layers that it chose.
+"No worse" allows two standard errors of the paired difference.
 """
 
 import argparse

@@ -2,9 +2,9 @@
 
     python -m tools.benchmarks.real_models DATA [NAME ...]
 
-`DATA` has `sst2/`, `wikitext-2-raw/` and `imagenet-sample/`. Each model takes a few steps, must come
-back as its own class within its budget, and is then used in its usual way at another size. The
-detectors get made-up boxes, and torchvision's have random weights, so their scores mean nothing.
+`DATA` has `sst2/`, `wikitext-2-raw/` and `imagenet-sample/`. Each model takes a few steps, must
+come back as its own class within its budget, and is then used in its usual way at another size.
+The detectors get made-up boxes, and torchvision's have random weights: their scores mean nothing.
 """
 
 import argparse
