@@ -18,7 +18,8 @@ SMALLER = {
     # Long enough to beat chance, or `compress` refuses the network.
     "train": "network.cells=3 network.channels=4 dataset.limit=320 batch_size=16 epochs=2 "
     "drop_path=0 calibration=0",
-    "compress": "dataset.limit=128 epochs=1 curvature_samples=32 calibration=32",
+    "compress": "dataset.limit=320 dense.epochs=3 batch_size=32 epochs=1 curvature_samples=32 "
+    "calibration=32",
     "predict": "",
     "identify": "preset=quick",
 }

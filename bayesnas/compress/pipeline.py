@@ -26,6 +26,8 @@ from bayesnas.surgery.plan import Plan
 from bayesnas.surgery.prunable import Prunable
 from bayesnas.task import Batches
 
+SAMPLES_TO_REFUSE = 2048
+
 
 def compress(
     model: nn.Module, batches: Batches, *, progress: bool | None = None, **keywords: Any
@@ -70,8 +72,8 @@ class Compression:
             self.trainer.saved["teacher"] = self.teacher
             self.reduction.begin_dense()
         else:
-            self._begin_pruning()
             _ = self._before  # so that a `score` that fails does so now
+            self._begin_pruning()
 
     def run(self, observer: Observer) -> CompressResult:
         trainer, settings, reduction = self.trainer, self.settings, self.reduction
@@ -104,13 +106,13 @@ class Compression:
         return judged(self.work, self.dense, self.teacher)
 
     def _begin_pruning(self) -> None:
-        settings = self.settings
-        self._on_training_data = scores = self.work.on_training_data(
-            self.teacher, self.reduction.calibration.draw(0)
-        )
-        if settings.safeguards and settings.epochs and settings.distil:
-            _check_teacher(scores)
+        settings, calibration = self.settings, self.reduction.calibration
+        scored = partial(self.work.on_training_data, self.teacher)
+        self._on_training_data = scores = scored(calibration.draw(0))
         self.reduction.begin_pruning(self.teacher, scores)
+        if settings.safeguards and settings.epochs and settings.distil and _at_chance(scores):
+            # A weak model needs more samples to show that it is better.
+            _check_teacher(scored(replace(calibration, samples=SAMPLES_TO_REFUSE).draw(0)))
 
     def _load(self, state: State) -> None:
         self.trainer.load(state)
@@ -225,8 +227,12 @@ def _with_lengths(
     )
 
 
+def _at_chance(scores: Scores) -> bool:
+    return scores.chance is not None and not scores.chance.beaten
+
+
 def _check_teacher(scores: Scores) -> None:
-    if scores.chance is None or scores.chance.beaten:
+    if scores.chance is None or not _at_chance(scores):
         return
     found = f"a loss of {scores.loss:.4g}"
     if scores.chance.score is not None and scores.accuracy is not None:

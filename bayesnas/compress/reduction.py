@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -118,7 +119,7 @@ class Reduction:
         optimizer = sgd(settings, weight_decay=weight_decay)
         # The published penalty's steps are sized to match those of SGD.
         if settings.whiten and settings.lambda_ is None:
-            options = {"lr": settings.lr, "momentum": settings.momentum}
+            options: dict[str, Any] = {"lr": settings.lr, "momentum": settings.momentum}
             optimizer = partial(Whitened, **options, weight_decay=weight_decay, steps=steps)
         named = trainable(self.network.model, "network")
         descents = [self.work.descent(named, optimizer, decay, steps)]

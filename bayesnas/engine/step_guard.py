@@ -68,6 +68,12 @@ class StepGuard:
             torch._foreach_mul_([weights[p] for p in matrices], list(left.clamp_(min=0).unbind()))
         return length
 
+    @torch.no_grad()
+    def rescale(self, weight: Tensor, ratio: float) -> None:
+        """Multiply a weight, and its steps to match, so that it learns as it would have."""
+        weight.mul_(ratio)
+        self._gains[[x is weight for x in self._weights()]] *= ratio**2
+
     def _weights(self) -> list[Tensor]:
         """Those that a cut has removed are forgotten."""
         left = [place for place, (d, name) in enumerate(self._places) if name in d.named]

@@ -149,7 +149,7 @@ class Workload:
         """
         if self.customs.score is None:
             scores = self._hardware.agreed(self.evaluate(model, teacher))
-            return scores and Judged(scores.score, scores)
+            return Judged(scores.score, scores) if scores else None
         try:
             with self._hardware.forked_randomness(), torch.no_grad():
                 score = float(self.customs.score(handed_back()))

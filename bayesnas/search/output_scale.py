@@ -7,6 +7,7 @@ loss is to silence every candidate, and a search would then choose among silent 
 import torch
 from torch import nn
 
+from bayesnas.engine.step_guard import StepGuard
 from bayesnas.graph.record import record
 from bayesnas.modules import named_tensors
 from bayesnas.surgery.fold import linear_in
@@ -16,7 +17,9 @@ HARMLESS_RATIO = 8.0
 
 
 @torch.no_grad()
-def match_outputs(model: nn.Module, task: Task, batch: Batch, variance: float | None) -> None:
+def match_outputs(
+    model: nn.Module, task: Task, batch: Batch, variance: float | None, guard: StepGuard
+) -> None:
     """Scale the last layers, if they train. Logits, which have no `variance`, only ever shrink."""
     call = task.for_inference(batch.repeated(1).cloned())
     with task.steady(model):
@@ -29,4 +32,4 @@ def match_outputs(model: nn.Module, task: Task, batch: Batch, variance: float | 
         tensors = named_tensors(model)
         scaled = [tensors[name] for name in linear_in(recording.outputs[0]) if name in tensors]
         for tensor in scaled if all(tensor.requires_grad for tensor in scaled) else ():
-            tensor.mul_(ratio)
+            guard.rescale(tensor, ratio)

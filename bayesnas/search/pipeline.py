@@ -221,11 +221,10 @@ class Search:
         descents.append(gates)
         if guards:
             scores = self.work.on_training_data(supernet, self._calibration.draw(0))
-            if scores.chance is not None and not scores.chance.beaten:
-                match_outputs(
-                    supernet.model, self.work.task, self.work.example, scores.chance.variance
-                )
             guard = self.work.guard(descents, settings, scores, BOLDNESS)
+            if guard and scores.chance is not None and not scores.chance.beaten:
+                task, example = self.work.task, self.work.example
+                match_outputs(supernet.model, task, example, scores.chance.variance, guard)
         mixed = trainer.hardware.mixed
         context = nullcontext() if self.cells else substitutes_for(supernet, autocast=mixed)
         objective = trainer.figures if self.teacher is None else self._imitation

@@ -13,6 +13,7 @@ from bayesnas.operators.channels.positions import Ids
 from bayesnas.surgery.coupling import FIXED, Coupling
 from bayesnas.surgery.plan import Plan
 from bayesnas.surgery.sizes import Sizes
+from bayesnas.surgery.stand_ins import Select
 from bayesnas.surgery.units import Mask
 
 
@@ -64,26 +65,23 @@ class Planner:
                     plan.kept.setdefault(name, {})[axis] = np.flatnonzero(stays).tolist()
         for layer in self._coupling.selectors:
             if after[self._coupling.removing_branch(module_of(layer))]:
-                now, index = (self._features(layer, exists) for exists in (before, after))
-                if index is not None and index != now:
+                index, reaching = self._features(layer, after)
+                select = getattr(model.get_submodule(module_of(layer)), "select", None)
+                now = select.index.tolist() if isinstance(select, Select) else list(range(reaching))
+                if index != now:
                     plan.features[module_of(layer)] = index
-                elif index is None and now is not None:
-                    plan.features[module_of(layer)] = list(range(self._width(layer, after)))
         return plan
 
-    def _width(self, layer: Layer, exists: Mask) -> int:
-        return int(exists[self._coupling.columns(layer)].sum())
-
-    def _features(self, layer: Layer, exists: Mask) -> list[int] | None:
-        """Where the features that the layer reads lie among those that reach it; None for all."""
+    def _features(self, layer: Layer, exists: Mask) -> tuple[list[int], int]:
+        """Where the layer's features lie among those that reach it, and how many reach it."""
         coupling, source = self._coupling, layer.source
         picked: Ids = np.arange(len(coupling.columns(layer)))
-        if selected := is_selection(source):
+        if is_selection(source):
             source, index = source.all_input_nodes
             picked = coupling.flow.tensors[index].cpu().numpy()
         reaching = exists[coupling.units(coupling.flow.axes[source][-1])]
         places = (reaching.cumsum() - 1)[picked[exists[coupling.columns(layer)]]]
-        return places.tolist() if selected or len(places) < reaching.sum() else None
+        return places.tolist(), int(reaching.sum())
 
     def _attributes(self, model: nn.Module, before: Mask, after: Mask) -> Iterator[tuple[str, Any]]:
         changed: dict[str, Any] = {}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 STANDARD_ERRORS = 2.0
+LEAST_EXPLAINED = 1e-3  # of the targets' variance
 
 
 class Chance(NamedTuple):
@@ -60,5 +61,6 @@ def chance_of_labels(tally: Tensor) -> Chance:
 def chance_of_values(tally: Tensor, sigma: float) -> Chance:
     variance = float(covariance_of(tally)[1][1, 1].clamp(min=0))
     error = float(tally[1, 1] - 2 * tally[1, 2] + tally[2, 2]) / float(tally[0, 0])
-    beaten = error < variance or not variance or bool(tally[0, 0] < 16)
+    luck = max(STANDARD_ERRORS**2 / float(tally[0, 0]), LEAST_EXPLAINED)
+    beaten = error < (1 - luck) * variance or not variance or bool(tally[0, 0] < 16)
     return Chance(-variance / (2 * sigma**2), beaten, variance)

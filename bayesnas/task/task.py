@@ -136,7 +136,7 @@ class Task:
 
     def chance(self, tally: Tensor) -> Chance | None:
         """From the sum of the batches' `tally`. Without labels, only the variance has a meaning."""
-        found = self.likelihood and self.likelihood.chance(tally)
+        found = self.likelihood.chance(tally) if self.likelihood else None
         return found if self.labelled or not found else Chance(None, True, found.variance)
 
     def imitating(self, student: nn.Module, teacher: nn.Module, batch: Batch) -> Figures:

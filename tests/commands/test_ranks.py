@@ -18,7 +18,8 @@ TORCHRUN = (
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments"), [("search", TINY_SEARCH), ("compress", TINY_COMPRESS)]
+    ("name", "arguments"),
+    [("search", TINY_SEARCH), ("compress", [*TINY_COMPRESS, "dense.epochs=6"])],
 )
 def test_two_ranks_measure_as_one_and_end_with_one_network(name, arguments, tmp_path):
     options = *arguments, "curvature=exact", "device=cpu", f"out={tmp_path / 'run'}"

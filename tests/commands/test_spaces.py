@@ -18,6 +18,7 @@ from bayesnas.train.settings import TrainCommand
 from tests.commands.cli import ROOT, command, events, python
 
 SMALL = "dataset=digits", "dataset.limit=128", "epochs=1"
+LONGER = "epochs=8", "batch_size=16", "drop_path=0", "calibration=0"  # to beat chance
 
 
 def result(run):
@@ -31,7 +32,7 @@ def test_search_train_and_compress_chain_by_folder(name, share, tmp_path):
     options = f"space={name}", f"budget.params={share}", "cycles=2", "curvature_samples=64"
     assert command("search", *SMALL, *sizes, *options, f"out={found}") == 0
     assert len(events(found).Images("cell")) == 2
-    assert command("train", f"arch={found}", *SMALL, "calibration=0", f"out={trained}") == 0
+    assert command("train", f"arch={found}", *SMALL, *LONGER, f"out={trained}") == 0
     assert result(trained)["params"] == result(found)["params"]
     if name == "nasbench201":
         (table := tmp_path / "table.csv").write_text(f"arch,score\n{result(found)['cell']},12.5\n")
@@ -83,7 +84,7 @@ def test_a_cell_moves_to_imagenet_and_into_timm(searched, photos, tmp_path):
 
 
 def test_photos_resume_alike_and_a_damaged_one_is_named(photos):
-    loader = PhotoLoader(load_dataset(Data("imagenet", path=str(photos), memory=0)), 4)
+    loader = PhotoLoader(load_dataset(Data("imagenet", path=str(photos), memory=0)), 3)
     passes = []
     for seed, start in (0, 0), (0, 1), (1, 0):
         torch.manual_seed(seed)

@@ -9,7 +9,8 @@ from bayesnas.task import Batch
 
 hf = pytest.importorskip("transformers")
 
-QUICK = {"epochs": 1, "cycles": 2, "curvature_samples": 16, "multiple": 1}
+# Untrained models cannot teach.
+QUICK = {"epochs": 1, "cycles": 2, "curvature_samples": 16, "multiple": 1, "distil": 0}
 TOKENS = {"vocab_size": 32, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
 SIZES = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2}
 WRITERS = {

@@ -123,5 +123,6 @@ def test_each_estimator_finds_the_inputs_that_matter(curvature):
 
 def test_distillation_follows_the_teacher_against_the_labels(trained, digits):
     wrong = [(images, (labels + 1) % 10) for images, labels in digits[0]]
-    taught, untaught = (compress(trained, wrong, distil=d, **QUICK).model for d in (1, 0))
+    unguarded = QUICK | {"safeguards": False}  # by these labels, the teacher is below chance
+    taught, untaught = (compress(trained, wrong, distil=d, **unguarded).model for d in (1, 0))
     assert accuracy(taught, digits[1]) > 0.9 > 0.5 > accuracy(untaught, digits[1])

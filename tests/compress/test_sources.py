@@ -154,7 +154,7 @@ def test_a_name_of_two_rows_or_a_row_of_two_names_is_not_known():
 
 def test_a_run_of_revision_1_keeps_its_dense_stage_and_its_preprocessing(pretrained, tmp_path):
     found = transferred(pretrained, tmp_path, COLOURS, revision=1, epochs=7)
-    assert found.dense_epochs == 7
+    assert found.dense_epochs is None  # as many as `epochs`
     assert (found.dataset.framing.crop_pct, found.dataset.framing.interpolation) == (1, "bilinear")
 
 

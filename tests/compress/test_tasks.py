@@ -13,6 +13,7 @@ from bayesnas.errors import UserError
 from bayesnas.search import Choice, search
 
 QUICK = {"epochs": 1, "cycles": 2, "curvature_samples": 32}
+UNTAUGHT = QUICK | {"distil": 0}  # an untrained model cannot teach
 
 
 class Fusion(nn.Module):
@@ -92,7 +93,9 @@ def test_the_score_is_that_of_the_validation_data(data):
     held_out = [
         ((inputs[0][rows], inputs[1][rows]), labels[rows]) for rows in torch.arange(50).split(32)
     ]
-    result = compress(Fusion(), DataLoader(TensorDataset(*data), 32), validation=held_out, **QUICK)
+    result = compress(
+        Fusion(), DataLoader(TensorDataset(*data), 32), validation=held_out, **UNTAUGHT
+    )
     for network in result, result.dense:
         right = network.model(*inputs)["logits"].argmax(1) == labels
         assert network.score == pytest.approx(right[:50].float().mean())
@@ -100,7 +103,7 @@ def test_the_score_is_that_of_the_validation_data(data):
 
 def test_what_keep_names_stays_whole(data):
     loader = DataLoader(TensorDataset(*data), 32)
-    result = compress(Fusion(), loader, keep=["tab*"], **QUICK)
+    result = compress(Fusion(), loader, keep=["tab*"], **UNTAUGHT)
     assert result.widths["table"] == 16 and result.left_whole["table"] == "named by keep"
     model = Fusion(lambda: nn.Sequential(choice(), choice()))
     found = search(model, loader, keep=["middle.0"], **QUICK)
@@ -111,9 +114,9 @@ def test_what_keep_names_stays_whole(data):
 def test_progress_is_shown_only_if_asked_for_or_at_a_terminal(data, capsys):
     loader = DataLoader(TensorDataset(*data), 32)
     with torch.no_grad():
-        compress(Fusion(), loader, **QUICK)
+        compress(Fusion(), loader, **UNTAUGHT)
     assert not capsys.readouterr().err
-    compress(Fusion(), loader, progress=True, **QUICK)
+    compress(Fusion(), loader, progress=True, **UNTAUGHT)
     assert "validation accuracy" in capsys.readouterr().err
 
 

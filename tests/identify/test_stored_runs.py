@@ -1,11 +1,14 @@
 """Runs that version 0.1 stored keep opening. Never regenerate these files: add new ones."""
 
+import hashlib
 import json
 import shutil
 
 import pytest
 import yaml
 
+from bayesnas.identify.equations.examples import simulate
+from bayesnas.identify.table import fingerprint
 from tests.commands.cli import ROOT, command
 
 STORED = ROOT / "tests/stored/format-1"
@@ -51,7 +54,8 @@ def test_a_finished_run_is_shown(name, arguments, shown, tmp_path, capsys):
     folder = copy_of(name, tmp_path)
     if name == "identify-equations":  # the last bits of simulated data differ between machines
         config = yaml.safe_load((folder / "config.yaml").read_text())
-        del config["inputs_sha256"]
+        columns = simulate("lotka_volterra", 0).columns
+        config["inputs_sha256"] = hashlib.sha256(fingerprint(columns).encode()).hexdigest()
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
     assert command("identify", *arguments, f"out={folder}") == 0
     printed = capsys.readouterr().out

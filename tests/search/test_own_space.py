@@ -66,7 +66,7 @@ def test_a_one_dimensional_model_comes_back_trained_within_its_budget(delayed):
 
 
 def test_optional_choices_vanish_and_named_ones_decide_together(delayed):
-    found = run(Signals(optional=True), delayed, budget=Budget(params=650), epochs=4)
+    found = run(Signals(optional=True), delayed, budget=Budget(params=650))
     assert sorted(found.chosen.values()) == [[], [], ["k9"]]
     assert found.model(delayed[0][0]).shape == delayed[0][1].shape
     shared = run(Signals(name="all", most=2), delayed)

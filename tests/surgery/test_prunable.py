@@ -199,3 +199,16 @@ def test_a_module_may_be_named_as_a_keyword():
     layers = {"in": nn.Linear(4, 6), "is it": nn.ReLU(), "lambda": nn.Linear(6, 2)}
     model, inputs = nn.Sequential(OrderedDict(layers)), torch.randn(3, 4)
     torch.testing.assert_close(Prunable(model, inputs).model(inputs), model(inputs))
+
+
+def test_a_selection_follows_its_channels_after_it_has_come_to_pick_them_all():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(1, 4, 1), nn.Flatten(), nn.Linear(8, 2))
+    network = Prunable(model, inputs := torch.randn(4, 1, 2))
+    features = network.coupling.columns(network.coupling.layers[1])
+    channels, keep = network.coupling.parents[features], network.keep.clone()
+    for gone in features[:1], [channels[1], features[1]], [channels[2], *features[2:4]]:
+        keep[gone] = False
+        network.cut(keep)
+    assert network.model[2].select.index.tolist() == [0, 1, 2, 3]
+    assert network.model(inputs).shape == (4, 2)

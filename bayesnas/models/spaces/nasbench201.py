@@ -68,7 +68,7 @@ class BenchmarkCell(nn.Module):
         return self.edges(x)[self.last]
 
 
-class Reduction(nn.Module):
+class Downsampling(nn.Module):
     """A basic residual block that halves the sides and doubles the channels."""
 
     def __init__(self, inputs: int) -> None:
@@ -89,7 +89,7 @@ class Stages(Body):
         self.layers = nn.Sequential(*stems(layout, self.width))
         for stage in range(STAGES):
             if stage:
-                self.layers.append(Reduction(self.width))
+                self.layers.append(Downsampling(self.width))
                 self.width *= 2
             for _ in range(layout.cells // STAGES):
                 self.layers.append(BenchmarkCell(links, self.width, affine=affine))
