@@ -111,7 +111,7 @@ class Training(Checked):
     momentum: float = setting(0.9, "SGD's momentum", least=0, below=1)
     weight_decay: float = setting(3e-4, "on weights, never on gates", least=0)
     clip: float = setting(5.0, "the longest that a gradient may be", above=0)
-    loss: str = setting("cross_entropy", "the loss", choices=("cross_entropy", "mse", "bce"))
+    loss: str = setting("cross_entropy", "the loss; in Python also mse or bce")
     seed: int = setting(0, "the seed of weights, order and augmentation", least=0, below=2**32)
     device: str = setting("auto", "where to run", choices=("auto", "cpu", "cuda"))
     devices: int = setting(1, "processes on each machine, which share every batch", least=1)
@@ -137,7 +137,7 @@ class Pruning(Training):
     pull: float = setting(0.3, "how far a cycle moves gates to their posterior mean", least=0)
     noise_variance: float = setting(0.01, "with lambda, the curvature is divided by this", above=0)
     safeguards: bool = setting(
-        True, "suit each tensor's steps to it, and let held-out data overrule harmful training"
+        True, "suit steps to each tensor, try removals, and let held-out data overrule training"
     )
     keep: list[str] = setting([], "patterns of layer names to leave whole, such as '[stem,*.fc]'")
 

@@ -15,6 +15,7 @@ from bayesnas.compress.settings import CompressSettings
 from bayesnas.curvature import gate_curvature, hessian_diagonal
 from bayesnas.engine.rounds import Calibration
 from bayesnas.errors import UserError
+from bayesnas.surgery.removal import removal_factors
 from bayesnas.surgery.repair import Repair
 
 Cut = Callable[[Tensor, Repair], None]
@@ -69,7 +70,13 @@ class UnitParts:
         was_active, gated.active = gated.active, False
         curvature = self._calibration.curvature(cycle, batches, measure)
         gated.active, self._repair = was_active, gated.prunable.repair(batches)
-        hardware.average([shares := self._repair.novelty(curvature).to(hardware.device)])
+        shares, network = self._repair.novelty(curvature), gated.prunable
+        if settings.safeguards:
+            means = {
+                u: x for u, x in self._repair.moments.branches.items() if not network.locked[u]
+            }
+            shares *= removal_factors(network.model, network.coupling, means, task, batches)
+        hardware.average([shares := shares.to(hardware.device)])
         return curvature * shares.cpu()
 
     def cut(self, cycle: int) -> None:

@@ -40,6 +40,9 @@ class Architecture:
         """The cells in their space's usual notation."""
         return SPACES[self.space].notation(self.cells)
 
+    def recipe(self) -> dict[str, Any]:
+        return SPACES[self.space].recipe
+
     def keeping(self, variances: dict[tuple[str, str], float]) -> "Architecture":
         """With only the links whose decision and operation have one of `variances`."""
 

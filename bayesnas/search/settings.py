@@ -51,7 +51,7 @@ class SpaceSettings(Checked):
 
     PREFIX = "space."
 
-    name: str = setting("darts", "set by space=NAME", choices=("darts", "tree", "nasbench201"))
+    name: str = setting("darts", "set by space=NAME")
     cells: int | None = setting(
         None, "cells in the supernet; else 8, 54 or 6", least=3, most=MAX_CELLS
     )

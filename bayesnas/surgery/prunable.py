@@ -23,6 +23,7 @@ from bayesnas.surgery.moments import Moments
 from bayesnas.surgery.normalised import normalised_layers
 from bayesnas.surgery.plan import Plan
 from bayesnas.surgery.planning import Planner, module_of
+from bayesnas.surgery.removal import constant_branch
 from bayesnas.surgery.repair import Repair
 from bayesnas.surgery.sites import Sites, along
 from bayesnas.surgery.sizes import Sizes
@@ -219,10 +220,7 @@ class Prunable:
         means: Mapping[int, Tensor],
         watched: Sequence[str] = (),
     ) -> dict[str, list[Tensor]]:
-        def constant(unit: int, x: Tensor) -> Tensor:
-            axis = self.coupling.branches[unit].channel_axis or 0
-            return torch.zeros_like(x) + (along(means[unit], x, axis) if unit in means else 0)
-
+        constant = partial(constant_branch, self.coupling, means)
         leaving = self._planner.leaving_branches(self._exists, after)
         constants = {self.coupling.branches[u].path: partial(constant, u) for u in leaving}
         gates = torch.from_numpy(after[None, :-1]).to(next(model.parameters()))

@@ -34,7 +34,7 @@ def run(settings: TrainCommand) -> None:
     if settings.dataset.name is None:
         raise UserError(f"{settings.arch} names no data set: give dataset=NAME.")
     settings.dataset = inherit_data(settings.dataset, settings.arch)
-    settings = settings.following(architecture.space, settings.dataset.name)
+    settings = settings.following(architecture.recipe(), settings.dataset.name)
     photos = settings.dataset.name == "imagenet" and settings.dataset.augment
     data = replace(settings.dataset, memory=0) if photos else settings.dataset
     dataset = load_dataset(data, settings.data_root)

@@ -48,7 +48,7 @@ class CellTraining:
     ) -> None:
         check_batches(batches)
         # Nothing in them is left open from here on.
-        self.settings: Any = settings.following(architecture.space, architecture.dataset)
+        self.settings: Any = settings.following(architecture.recipe(), architecture.dataset)
         layout = replace(architecture.network, **settings.network.given())
         self.architecture = replace(architecture, network=layout)
         hardware.seed(settings.seed)

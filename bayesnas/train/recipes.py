@@ -1,4 +1,4 @@
-"""The published training recipes, where they differ from DARTS's for CIFAR-10."""
+"""DARTS's training recipe for CIFAR-10, and what changes for ImageNet."""
 
 from typing import Any
 
@@ -11,13 +11,6 @@ DARTS = {
     "drop_path": 0.2,
     "auxiliary": 0.4,
     "smoothing": 0.0,
-}
-ONE_HEAD = {"lr": 0.1, "drop_path": 0.0, "auxiliary": 0.0}
-SPACES: dict[str, dict[str, Any]] = {
-    "darts": {},
-    "tree": ONE_HEAD | {"batch_size": 64},
-    "nasbench201": ONE_HEAD
-    | {"epochs": 200, "batch_size": 256, "weight_decay": 5e-4, "cutout": 0.0},
 }
 IMAGENET = {
     "epochs": 250,
@@ -32,5 +25,5 @@ IMAGENET = {
 MOBILE: dict[str, Any] = {"cells": 14, "channels": 48}  # the DARTS space's network for ImageNet
 
 
-def recipe(space: str, dataset: str | None) -> dict[str, Any]:
-    return DARTS | SPACES[space] | (IMAGENET if dataset == "imagenet" else {})
+def recipe(of_space: dict[str, Any], dataset: str | None) -> dict[str, Any]:
+    return DARTS | of_space | (IMAGENET if dataset == "imagenet" else {})

@@ -26,8 +26,8 @@ class TrainSettings(Training):
     auxiliary: float | None = setting(None, "the weight of the auxiliary head's loss", least=0)
     smoothing: float | None = setting(None, "label smoothing", least=0, below=1)
 
-    def following(self, space: str, dataset: str | None) -> Self:
-        usual: dict[str, Any] = recipe(space, dataset)
+    def following(self, of_space: dict[str, Any], dataset: str | None) -> Self:
+        usual: dict[str, Any] = recipe(of_space, dataset)
         unset = {item.name for item in fields(self)} - self.given().keys()
         return replace(self, **{name: usual[name] for name in unset & usual.keys()})
 

@@ -12,6 +12,7 @@ from bayesnas.data.load import load_dataset
 from bayesnas.data.photos import PhotoLoader
 from bayesnas.errors import UserError
 from bayesnas.models.links import Layout
+from bayesnas.models.spaces import SPACES
 from bayesnas.settings import Data
 from bayesnas.train import register
 from bayesnas.train.settings import TrainCommand
@@ -96,6 +97,6 @@ def test_photos_resume_alike_and_a_damaged_one_is_named(photos):
 
 
 def test_a_given_setting_outranks_the_recipe():
-    settings = TrainCommand(lr=0.5).following("darts", "imagenet")
+    settings = TrainCommand(lr=0.5).following(SPACES["darts"].recipe, "imagenet")
     assert (settings.lr, settings.epochs, settings.weight_decay) == (0.5, 250, 3e-5)
-    assert TrainCommand().following("tree", "cifar10").batch_size == 64
+    assert TrainCommand().following(SPACES["tree"].recipe, "cifar10").batch_size == 64

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -13,6 +13,7 @@ from bayesnas.models.links import Cells, Layout, Link, decision_name
 from bayesnas.models.operations import OPERATIONS, State
 
 STAGES = 3
+ONE_HEAD = {"lr": 0.1, "drop_path": 0.0, "auxiliary": 0.0}
 
 
 class Body(nn.Module):
@@ -31,6 +32,7 @@ class Space(ABC):
     cells: int
     channels: int
     proxy = True  # whether found cells can be stacked deeper than they were searched
+    recipe: ClassVar[dict[str, Any]] = {}  # the training settings that differ from DARTS's
 
     @abstractmethod
     def dense(self, layout: Layout, nodes: int, operations: Sequence[str]) -> Cells:

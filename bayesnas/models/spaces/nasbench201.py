@@ -9,6 +9,7 @@ from bayesnas.errors import UserError
 from bayesnas.models.links import Cells, Layout, Link
 from bayesnas.models.operations import Convolution, apply
 from bayesnas.models.spaces.base import (
+    ONE_HEAD,
     STAGES,
     Body,
     Graph,
@@ -26,6 +27,7 @@ KIND = "cell"
 class NasBench201(Space):
     nodes, supernet_cells, cells, channels = 3, 6, 15, 16
     operations = ("skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
+    recipe = ONE_HEAD | {"epochs": 200, "batch_size": 256, "weight_decay": 5e-4, "cutout": 0.0}
 
     def dense(self, layout: Layout, nodes: int, operations: Sequence[str]) -> Cells:
         return {KIND: every_link(1, nodes, operations)}

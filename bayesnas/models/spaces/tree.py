@@ -20,7 +20,15 @@ from bayesnas.models.operations import (
     State,
     depthwise,
 )
-from bayesnas.models.spaces.base import STAGES, Body, Space, check_kinds, check_stages, stems
+from bayesnas.models.spaces.base import (
+    ONE_HEAD,
+    STAGES,
+    Body,
+    Space,
+    check_kinds,
+    check_stages,
+    stems,
+)
 
 TREE = (
     Link("group_conv_3x3", 0, 1),
@@ -52,6 +60,7 @@ class Tree(Space):
     nodes, supernet_cells, cells, channels = len(TREE), 54, 54, 16
     operations = tuple(dict.fromkeys(link.operation for link in TREE))
     proxy = False
+    recipe = ONE_HEAD | {"batch_size": 64}
 
     def dense(self, layout: Layout, nodes: int, operations: Sequence[str]) -> Cells:
         if (nodes, tuple(operations)) != (self.nodes, self.operations):
