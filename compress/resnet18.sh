@@ -6,5 +6,5 @@ set -euo pipefail
 for seed in ${SEEDS:-0 1 2}; do
   python -m bayesnas.compress model=resnet18 model.weights=runs/resnet18.safetensors \
     budget.params=0.03 budget.macs=0.18 epochs=42 finetune=0.96 cycles=12 lr=0.08 distil=0 \
-    cutout=0.25 precision=bf16-mixed calibration=0 seed=$seed out=runs/resnet18-$seed "$@"
+    safeguards=false cutout=0.25 precision=bf16-mixed calibration=0 seed=$seed out=runs/resnet18-$seed "$@"
 done

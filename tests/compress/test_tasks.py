@@ -167,3 +167,31 @@ def test_a_detector_gives_its_losses_only_in_training():
     assert type(result.model) is detection.FCOS and result.macs <= 0.6 * result.dense.macs
     assert result.score < 0
     assert result.model([torch.rand(3, 50, 70)])[0].keys() == {"boxes", "scores", "labels"}
+
+
+class Particular(nn.Module):
+    """It needs its feature map in the usual memory order, and its last layer in float32."""
+
+    def __init__(self, middle=nn.Identity):
+        super().__init__()
+        self.conv, self.hidden = nn.Conv2d(3, 16, 3), nn.Linear(64, 32)
+        self.middle, self.head = middle(), nn.Linear(32, 3)
+
+    def forward(self, x):
+        x = self.middle(self.hidden(self.conv(x).relu().view(len(x), -1)).relu())
+        with torch.autocast("cpu", enabled=False):
+            return self.head(x.float())
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
+@pytest.mark.parametrize("budget", [Budget(macs=0.7), Budget(latency=1e4)], ids=["macs", "time"])
+def test_a_model_may_insist_on_its_memory_order_and_precision(budget, precision):
+    torch.manual_seed(0)
+    inputs = torch.randn(64, 3, 4, 4)
+    loader = DataLoader(TensorDataset(inputs, torch.randint(3, (64,))), 16)
+    options = {"budget": budget, "precision": precision, "device": "cpu"}
+    small = compress(Particular(), loader, **options, **UNTAUGHT)
+    assert small.macs <= (budget.macs or 1) * small.dense.macs
+    options["budget"] = budget if budget.latency else Budget()
+    found = search(Particular(choice), loader, **options, **QUICK)
+    assert small.model(inputs).shape == found.model(inputs).shape == (64, 3)

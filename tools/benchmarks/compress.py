@@ -109,7 +109,12 @@ class Contest:
         batches.targets = batches.targets[:samples]
         variant = chosen.pop("variant")
         settings = CompressSettings(
-            **chosen, seed=seed, budget=Budget(macs=macs), distil=distil, multiple=1
+            **chosen,
+            seed=seed,
+            budget=Budget(macs=macs),
+            distil=distil,
+            multiple=1,
+            safeguards=False,  # both sides take the steps that were tuned for them
         )
         arguments = self.dense(seed), batches, settings, self.hardware
         with self._sharing_lessons(seed), reusing_memory():
