@@ -131,7 +131,7 @@ def test_a_model_at_chance_does_not_teach(loss):
     inputs, labels = blobs(600)
     labels = labels[torch.randperm(600)]
     targets = labels if loss == "cross_entropy" else F.one_hot(labels).float()
-    with pytest.raises(UserError, match=r"no better than chance.*on 512 training samples"):
+    with pytest.raises(UserError, match=r"no better than chance.*on 540 training samples"):
         compress(mlp(), loader(inputs, targets), loss=loss)
     result = compress(mlp(), loader(inputs, targets), loss=loss, distil=0, epochs=1, cycles=1)
     assert result.macs <= result.dense.macs / 2

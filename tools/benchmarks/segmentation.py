@@ -20,7 +20,7 @@ from bayesnas.compress import Budget, compress
 from tools.benchmarks.table import report
 
 CLASSES = UNLABELLED = 11
-SIZE, DENSE_EPOCHS, EPOCHS, LR = (96, 128), 25, 20, 1e-3
+SIZE, DENSE_EPOCHS, EPOCHS, LR = (96, 128), 25, 10, 1e-3
 
 
 class Scenes(Dataset):
