@@ -1,4 +1,4 @@
-# `settings` is bayesnas/compress/settings.py, and the presets are in conf/compress.
+# `settings` is bayesnas/compress/command_settings.py, and the presets are in conf/compress.
 # A model's file names its usual data set, which dataset= replaces.
 defaults:
   - settings

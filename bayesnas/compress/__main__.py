@@ -3,7 +3,7 @@
 import re
 import sys
 
-from bayesnas.compress.settings import CompressCommand
+from bayesnas.compress.command_settings import CompressCommand
 from bayesnas.runs.command import main
 
 if __name__ == "__main__":

@@ -4,10 +4,10 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from bayesnas.compress import onnx
-from bayesnas.compress.limits import timed_batch
+from bayesnas.compress.command_settings import CompressCommand
+from bayesnas.compress.latency_limit import timed_batch
 from bayesnas.compress.pipeline import Compression
 from bayesnas.compress.result import CompressResult, Sized
-from bayesnas.compress.settings import CompressCommand
 from bayesnas.compress.sources import Sources, check_classes
 from bayesnas.compress.summary import summarise
 from bayesnas.data.loader import Loaders, make_loaders

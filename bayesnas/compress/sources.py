@@ -10,9 +10,9 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
+from bayesnas.compress.command_settings import CompressCommand
 from bayesnas.compress.probe import Hits, Probe
 from bayesnas.compress.scaling import Scaling, fitting_scaling, pretrained_scaling
-from bayesnas.compress.settings import CompressCommand
 from bayesnas.compress.transfer import Transfer
 from bayesnas.data.dataset import Dataset
 from bayesnas.data.framing import Framing

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from bayesnas.compress.settings import CompressCommand
+from bayesnas.compress.command_settings import CompressCommand
 from bayesnas.runs.execute import Result
 from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.summary import Summary

@@ -12,8 +12,9 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 from torch.testing import assert_close
 
+from bayesnas.compress.command_settings import CompressCommand, Model
 from bayesnas.compress.logistic import HeadRows, _fitted
-from bayesnas.compress.settings import CompressCommand, Dense, Model
+from bayesnas.compress.settings import Dense
 from bayesnas.compress.sources import Sources
 from bayesnas.data.framing import Framing
 from bayesnas.data.load import load_dataset
