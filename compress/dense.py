@@ -14,6 +14,7 @@ from torch.nn import functional
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.data.scores import held_out_scores
+from bayesnas.data.settings import Data
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.scoring import reported
 from bayesnas.engine.trainer import Trainer
@@ -21,7 +22,7 @@ from bayesnas.kernels.substitutes import substitutes_for
 from bayesnas.models.resnet import resnet18, resnet33
 from bayesnas.models.weights import weights_file
 from bayesnas.runs.memory import reusing_memory
-from bayesnas.settings import Data, Training
+from bayesnas.settings import Training
 
 
 @torch.no_grad()

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bayesnas.compress.settings import CompressSettings, Dense, Priors
-from bayesnas.settings import Checked, Command, Cutout, setting, with_default
+from bayesnas.runs.settings import Command
+from bayesnas.settings import Checked, Cutout, setting, with_default
 from bayesnas.uncertainty.settings import Calibrated
 
 

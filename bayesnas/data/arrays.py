@@ -12,10 +12,10 @@ from bayesnas.data.framing import Framing
 from bayesnas.data.labels import read_labels
 from bayesnas.data.npz import Member, read_members
 from bayesnas.data.samples import fit
+from bayesnas.data.settings import Data
 from bayesnas.data.split_names import USUAL, name_splits
 from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
-from bayesnas.settings import Data
 
 MAX_SAMPLE_VALUES = 250_000_000
 FEW_CHANNELS = 4  # an axis this short is taken for channels, if no other is

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bayesnas.data.dataset import Augmentation, Source, Split
+from bayesnas.data.settings import Data
 from bayesnas.errors import UserError
-from bayesnas.settings import Data
 
 CLASSES = {"N": "Normal", "A": "AF", "O": "Other", "~": "Noisy"}
 LABEL_FILES = ("REFERENCE-v3.csv", "REFERENCE.csv")  # the final revision first

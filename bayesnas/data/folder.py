@@ -12,9 +12,9 @@ import torch
 
 from bayesnas.data.dataset import Augmentation, Source, Split, class_number
 from bayesnas.data.images import stream_images
+from bayesnas.data.settings import Data
 from bayesnas.data.split_names import name_splits
 from bayesnas.errors import UserError
-from bayesnas.settings import Data
 
 DEFAULT_SIZE = 224
 FIRST_SUFFIXES = (  # those of revision 1

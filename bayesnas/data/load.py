@@ -12,10 +12,10 @@ from bayesnas.data.dataset import Augmentation, Dataset, Source, Split
 from bayesnas.data.framing import Framing
 from bayesnas.data.labels import check_not_quantities
 from bayesnas.data.samples import moments, sized, within
+from bayesnas.data.settings import Data
 from bayesnas.data.sources import SOURCES
 from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
-from bayesnas.settings import Data
 
 TEST_SHARE = 0.1
 TAKE_A_PATH = ("folder", "arrays", "imagenet", "ecg")

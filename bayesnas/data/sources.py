@@ -11,8 +11,8 @@ from bayesnas.data.arrays import read_arrays
 from bayesnas.data.dataset import Augmentation, Source, Split
 from bayesnas.data.ecg import read_ecg
 from bayesnas.data.folder import read_folder, read_imagenet
+from bayesnas.data.settings import Data
 from bayesnas.errors import UserError
-from bayesnas.settings import Data
 
 DOWNLOAD_TIMEOUT = 20  # seconds of silence
 

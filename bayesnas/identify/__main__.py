@@ -2,7 +2,7 @@
 
 import sys
 
-from bayesnas.identify.column_names import with_names_quoted
+from bayesnas.data.tables.column_names import with_names_quoted
 from bayesnas.identify.settings import IdentifyCommand
 from bayesnas.runs.command import main
 

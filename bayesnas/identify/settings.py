@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from bayesnas.errors import UserError
 from bayesnas.identify.dynamics.settings import Dynamics
 from bayesnas.identify.equations.settings import Equations
-from bayesnas.settings import Checked, Command, setting, with_default
+from bayesnas.runs.settings import Command
+from bayesnas.settings import Checked, setting, with_default
 
 
 @dataclass

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import scipy.io
 
+from bayesnas.data.tables.column_names import check_names
+from bayesnas.data.tables.text_table import read_text_table
 from bayesnas.errors import UserError
-from bayesnas.identify.column_names import check_names
 from bayesnas.identify.settings import TableSource
-from bayesnas.identify.text_table import read_text_table
 
 Columns = dict[str, np.ndarray]
 

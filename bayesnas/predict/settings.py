@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from bayesnas.errors import UserError
-from bayesnas.settings import Command, Training, setting, with_default
+from bayesnas.runs.settings import Command
+from bayesnas.settings import Training, setting, with_default
 
 
 @dataclass

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import yaml
 
+from bayesnas.data.settings import Data
 from bayesnas.errors import UserError
 from bayesnas.runs.config import BEFORE
-from bayesnas.settings import Data
 
 # These say what the data are. The rest say how one run used them.
 _INHERITED = ("path", "layout", "test", "flip")

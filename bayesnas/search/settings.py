@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from bayesnas.data.settings import Data
+from bayesnas.runs.settings import Command
 from bayesnas.settings import (
     MAX_CELLS,
     MAX_CHANNELS,
     MAX_NODES,
     Checked,
-    Command,
-    Data,
     Network,
     Pruning,
     setting,

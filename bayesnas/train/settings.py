@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-from bayesnas.settings import Command, Cutout, Network, Training, setting, with_default
+from bayesnas.runs.settings import Command
+from bayesnas.settings import Cutout, Network, Training, setting, with_default
 from bayesnas.train.recipes import recipe
 from bayesnas.uncertainty.settings import Calibrated
 

@@ -7,8 +7,8 @@ import pytest
 
 from bayesnas.bayes.updates import ZERO_ENTROPY
 from bayesnas.data.load import load_dataset
+from bayesnas.data.settings import Data
 from bayesnas.models.architecture import Architecture
-from bayesnas.settings import Data
 from tests.commands.cli import TINY_SEARCH, command, events, python
 from tests.kernels.triton_tools import needs_triton, run_interpreted
 

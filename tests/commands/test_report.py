@@ -3,8 +3,8 @@ from html.parser import HTMLParser
 from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.monitor import Monitor
 from bayesnas.runs.report import render_report
+from bayesnas.runs.settings import Command
 from bayesnas.runs.summary import Summary
-from bayesnas.settings import Command
 
 
 class Page(HTMLParser):

@@ -10,10 +10,10 @@ from PIL import Image
 
 from bayesnas.data.load import load_dataset
 from bayesnas.data.photos import PhotoLoader
+from bayesnas.data.settings import Data
 from bayesnas.errors import UserError
 from bayesnas.models.links import Layout
 from bayesnas.models.spaces import SPACES
-from bayesnas.settings import Data
 from bayesnas.train import register
 from bayesnas.train.settings import TrainCommand
 from tests.commands.cli import ROOT, command, events, python

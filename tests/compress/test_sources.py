@@ -20,10 +20,10 @@ from bayesnas.data.framing import Framing
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Loader
 from bayesnas.data.scores import score
+from bayesnas.data.settings import Data
 from bayesnas.models.factory import blueprint
 from bayesnas.models.known_classes import imagenet_names, known_rows
 from bayesnas.runs.export import export_model
-from bayesnas.settings import Data
 from tests.commands.cli import TINY_COMPRESS, command, refusal
 from tests.compress.own import network
 from tests.compress.trained import trained_network

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Loader
-from bayesnas.settings import Data
+from bayesnas.data.settings import Data
 from tests.compress.own import network
 
 

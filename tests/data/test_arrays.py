@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Loader, Standardise
+from bayesnas.data.settings import Data
 from bayesnas.data.stream import Stream
-from bayesnas.settings import Data
 from tests.data.files import arrays, table
 
 

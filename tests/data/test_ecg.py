@@ -10,7 +10,7 @@ from bayesnas.data.ecg import WINDOW, cut_windows, read_ecg
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Loader
 from bayesnas.data.scores import score
-from bayesnas.settings import Data
+from bayesnas.data.settings import Data
 from tests.data.files import ecg_records
 
 

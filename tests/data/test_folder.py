@@ -10,8 +10,8 @@ from bayesnas.data.images import stream_images
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Loader, TrainingLoader
 from bayesnas.data.samples import as_floats
+from bayesnas.data.settings import Data
 from bayesnas.data.stream import BATCHES_AHEAD, Stream
-from bayesnas.settings import Data
 from tests.data.files import COLOURS, noisy, photos, save
 
 

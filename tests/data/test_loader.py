@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from bayesnas.data.augment import cut_out, shift_and_flip
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Loader, TrainingLoader
-from bayesnas.settings import Data
+from bayesnas.data.settings import Data
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bayesnas.data.tables.column_names import with_names_quoted
 from bayesnas.errors import UserError
 from bayesnas.identify import read_table, table
-from bayesnas.identify.column_names import with_names_quoted
 
 CLEAN = "x,y\n1.5,-2\n0.25,3e-2\n"
 VALUES = {"x": [1.5, 0.25], "y": [-2.0, 0.03]}

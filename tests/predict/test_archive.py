@@ -9,10 +9,10 @@ from torch import nn
 
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Standardise
+from bayesnas.data.settings import Data
 from bayesnas.errors import UserError
 from bayesnas.predict import load_model
 from bayesnas.runs.export import export_model
-from bayesnas.settings import Data
 from tests.data.files import arrays
 
 GRAPH, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"

@@ -12,9 +12,9 @@ from torch import nn
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Loader
 from bayesnas.data.scores import probabilities, score
+from bayesnas.data.settings import Data
 from bayesnas.models.architecture import Architecture
 from bayesnas.runs.export import export_model
-from bayesnas.settings import Data
 from tests.commands.cli import command, refusal
 from tests.data.files import COLOURS, arrays, ecg_records, noisy, photos, save
 from tests.predict.conftest import SEARCH

@@ -11,6 +11,7 @@ from bayesnas.bayes.budget import keep_uncertain
 from bayesnas.curvature import gate_curvature
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Loader, TrainingLoader
+from bayesnas.data.settings import Data
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.engine.trainer import Trainer
@@ -22,7 +23,7 @@ from bayesnas.models.supernet import Supernet
 from bayesnas.search import Budget, search, space
 from bayesnas.search.pipeline import Search
 from bayesnas.search.settings import SearchSettings
-from bayesnas.settings import Data, Network, Training
+from bayesnas.settings import Network, Training
 from bayesnas.train import train
 from tests.models.cells import darts_v2, prepared
 

@@ -26,6 +26,7 @@ from bayesnas.data.dataset import Augmentation
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.data.scores import held_out_scores
+from bayesnas.data.settings import Data
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.engine.trainer import Trainer
@@ -34,7 +35,7 @@ from bayesnas.models.lenet import lenet5
 from bayesnas.models.resnet import BasicBlock, resnet18, resnet20
 from bayesnas.models.weights import load_weights, read_weights
 from bayesnas.runs.memory import reusing_memory
-from bayesnas.settings import Budget, Data, Training
+from bayesnas.settings import Budget, Training
 from bayesnas.task import Task
 from tools.benchmarks.compress_peer import VARIANTS, Peer
 from tools.benchmarks.table import report

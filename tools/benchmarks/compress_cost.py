@@ -7,13 +7,14 @@ from bayesnas.compress.pipeline import Compression
 from bayesnas.compress.settings import CompressSettings
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
+from bayesnas.data.settings import Data
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.engine.scoring import evaluate
 from bayesnas.engine.trainer import Trainer
 from bayesnas.models.resnet import resnet18
 from bayesnas.runs.memory import reusing_memory
-from bayesnas.settings import Budget, Data, Training
+from bayesnas.settings import Budget, Training
 from tools.benchmarks.timing import Stopwatch, now
 
 MOST_SHARE = 0.15

@@ -16,9 +16,9 @@ import torch
 from bayesnas.compress import Budget, compress
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import TrainingLoader
+from bayesnas.data.settings import Data
 from bayesnas.graph.cost import count_macs
 from bayesnas.models.factory import blueprint
-from bayesnas.settings import Data
 from tools.benchmarks.table import report
 from tools.benchmarks.timing import median_seconds
 

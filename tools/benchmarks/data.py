@@ -11,7 +11,7 @@ from PIL import Image
 
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import TrainingLoader
-from bayesnas.settings import Data
+from bayesnas.data.settings import Data
 from tools.benchmarks.timing import in_new_process, median_seconds, peak_megabytes
 
 BATCH = 32

@@ -5,11 +5,12 @@ from scipy.stats import spearmanr
 from bayesnas.curvature import gate_curvature
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import Loader, TrainingLoader
+from bayesnas.data.settings import Data
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.rounds import Calibration
 from bayesnas.models.cells import space
 from bayesnas.models.supernet import Supernet
-from bayesnas.settings import Data, Training
+from bayesnas.settings import Training
 from tools.benchmarks.gated_training import gated_trainer
 
 

@@ -8,6 +8,7 @@ import torch
 
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
+from bayesnas.data.settings import Data
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.graph.cost import count_params
@@ -15,7 +16,7 @@ from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork, space
 from bayesnas.search.pipeline import Search
 from bayesnas.search.settings import SearchSettings
-from bayesnas.settings import Data, Network
+from bayesnas.settings import Network
 from bayesnas.train.pipeline import CellTraining
 from bayesnas.train.settings import TrainSettings
 

@@ -23,8 +23,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from bayesnas.bayes.posterior import best_scale
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
+from bayesnas.data.settings import Data
 from bayesnas.engine.hardware import Hardware
-from bayesnas.settings import Data, Training
+from bayesnas.settings import Training
 from bayesnas.task import Task, task_for
 from bayesnas.uncertainty import Classes, laplace
 from bayesnas.uncertainty.held_out import predict_held_out

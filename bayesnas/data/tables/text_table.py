@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from bayesnas.data.tables.column_names import plain_name
+from bayesnas.data.tables.header import SEPARATORS, TableHeader, cells_of, find_header
+from bayesnas.data.tables.numerals import decimal_marks, is_numeral, read_numbers
 from bayesnas.errors import UserError
-from bayesnas.identify.column_names import plain_name
-from bayesnas.identify.header import SEPARATORS, TableHeader, cells_of, find_header
-from bayesnas.identify.numerals import decimal_marks, is_numeral, read_numbers
 
 Cells = dict[int, list[str]]  # by line
 

@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from bayesnas.identify.column_names import check_names, plain_name
-from bayesnas.identify.numerals import is_numeral
+from bayesnas.data.tables.column_names import check_names, plain_name
+from bayesnas.data.tables.numerals import is_numeral
 
 # A comma comes last, as it may be a decimal mark or part of a name.
 SEPARATORS = ";\t|,"

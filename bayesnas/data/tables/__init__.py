@@ -1,0 +1,1 @@
+"""Delimited text, as spreadsheets and people write it."""

@@ -1,0 +1,22 @@
+"""The settings that all commands on a data set share."""
+
+from dataclasses import dataclass, field
+
+from bayesnas.data.settings import Data
+from bayesnas.errors import UserError
+from bayesnas.settings import Checked, setting
+
+
+@dataclass
+class Command(Checked):
+    """What a command needs beyond its pipeline's Python function."""
+
+    dataset: Data = field(default_factory=Data)
+    batch_size: int = setting(64, "samples a step, over all devices", least=2)
+    data_root: str | None = setting(None, "where data lie; else $BAYESNAS_DATA, else the cache")
+    out: str | None = setting(None, "the run folder; else one under runs/ named for the settings")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (loss := getattr(self, "loss", "cross_entropy")) != "cross_entropy":
+            raise UserError(f"loss={loss} is for the Python API: a command's data have classes.")
