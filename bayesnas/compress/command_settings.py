@@ -35,4 +35,3 @@ class CompressCommand(Calibrated, Cutout, CompressSettings, Command):
     batch_size: int = with_default(Command, "batch_size", 128)
     dense: Dense = field(default_factory=lambda: Dense(epochs=None))
     model: Model = field(default_factory=Model)
-    onnx: bool = setting(False, "also write model.onnx, checked with onnxruntime")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from bayesnas.deploy.formats import QUANTIZATIONS, check_installed
 from bayesnas.errors import UserError
 from bayesnas.settings import Checked, Pruning, setting, with_default
 
@@ -51,6 +52,8 @@ class CompressSettings(Pruning):
     noise: float = setting(0.0, "the gates' deviation in training, a Gaussian dropout", least=0)
     multiple: int = setting(8, "widths above this are rounded to multiples of it", least=1)
     sizes: list[float] = setting([], "also keep the network at these fractions of the dense MACs")
+    onnx: bool = setting(False, "aim at onnxruntime's speed; a command also writes model.onnx")
+    quantize: str | None = setting(None, "with onnx, its precision", choices=QUANTIZATIONS)
     prior: Priors = field(default_factory=Priors)
     dense: Dense = field(default_factory=Dense)
 
@@ -58,6 +61,10 @@ class CompressSettings(Pruning):
         super().__post_init__()
         if not all(0 < size < 1 for size in self.sizes):
             raise UserError(f"sizes={self.sizes} is out of range: give fractions between 0 and 1.")
+        if self.quantize and not self.onnx:
+            raise UserError(f"quantize={self.quantize} is for ONNX: set onnx=true too.")
+        if self.onnx:
+            check_installed()
         if self.lambda_ is not None and self.epochs == 0:
             raise UserError("lambda acts through training: set epochs above 0, or give a budget.")
         if self.prior.given() and self.lambda_ is None:

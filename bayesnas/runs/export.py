@@ -1,9 +1,7 @@
-"""A trained network as a file that needs only PyTorch."""
+"""A run's network as a file: its standardisation is built in, and its data are described."""
 
-import copy
-import io
-import json
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,10 +9,11 @@ from torch import nn
 from bayesnas.data.dataset import Dataset
 from bayesnas.data.framing import Framing
 from bayesnas.data.loader import Standardise
-from bayesnas.runs.capture import capture
+from bayesnas.deploy import export_bytes
+from bayesnas.deploy.formats import ABOUT, ABOUT_FORMAT
 
-ABOUT = "about.json"
-ABOUT_FORMAT = 1
+__all__ = ["ABOUT", "ABOUT_FORMAT", "PREPARATION", "about_data", "export_model", "standardised"]
+
 # What the caller does. The network subtracts the mean and divides by the deviation itself.
 PREPARATION = {
     "pixels": "Turn images upright, put them on white, crop them around the centre to the "
@@ -27,14 +26,22 @@ PREPARATION = {
 
 def export_model(model: nn.Module, dataset: Dataset) -> bytes:
     """The bytes of `model.pt2`: for the CPU and any batch size, standardisation included."""
-    whole = nn.Sequential(Standardise(dataset), copy.deepcopy(model)).cpu()
-    for parameter in whole.parameters():
-        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-    program = capture(whole, torch.zeros(2, *dataset.shape))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it would carry this machine's paths
-    about = {
-        "format": ABOUT_FORMAT,
+    scale = Standardise(dataset)
+    noise = torch.randn(2, *dataset.shape, generator=torch.Generator().manual_seed(0))
+    batches, about = [scale.mean + scale.std * noise], about_data(dataset)
+    content, _ = export_bytes(
+        standardised(model, dataset), batches, "pt2", about=about, any_size=False
+    )
+    return content
+
+
+def standardised(model: nn.Module, dataset: Dataset) -> nn.Module:
+    """For values as the data set has them. It holds `model` itself."""
+    return nn.Sequential(Standardise(dataset), model)
+
+
+def about_data(dataset: Dataset) -> dict[str, Any]:
+    return {
         "classes": dataset.classes,
         "input_shape": dataset.shape,
         "values": dataset.values,
@@ -43,9 +50,6 @@ def export_model(model: nn.Module, dataset: Dataset) -> bytes:
         "built_in": {"mean": dataset.mean.tolist(), "std": dataset.std.tolist()},
         "data_fingerprint": dataset.fingerprint,
     }
-    file = io.BytesIO()
-    torch.export.save(program, file, extra_files={ABOUT: json.dumps(about)})
-    return file.getvalue()
 
 
 def _preparation(dataset: Dataset) -> str:

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from bayesnas.compress import Budget, compress
+from bayesnas.deploy.capture import capture
 from bayesnas.graph.cost import count_macs, count_params
-from bayesnas.runs.capture import capture
 
 PLAIN_PYTORCH = """
 import sys, torch

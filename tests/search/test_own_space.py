@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from bayesnas.deploy.capture import capture
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
-from bayesnas.runs.capture import capture
 from bayesnas.search import Budget, Choice, Network, search
 from tools.benchmarks import made_up_tasks
 

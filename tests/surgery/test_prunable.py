@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from torchvision.ops import StochasticDepth
 
+from bayesnas.deploy.capture import capture
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.models.lenet import lenet5, lenet300
 from bayesnas.models.resnet import resnet20
 from bayesnas.operators.table import OPERATORS
-from bayesnas.runs.capture import capture
 from bayesnas.surgery.prunable import Prunable
 from tests.surgery.checks import (
     Wired,

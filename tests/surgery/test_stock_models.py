@@ -8,8 +8,8 @@ import os
 import pytest
 import torch
 
+from bayesnas.deploy.capture import capture
 from bayesnas.graph.cost import count_macs
-from bayesnas.runs.capture import capture
 from bayesnas.surgery.prunable import Prunable
 from tests.surgery.checks import cut_and_check, enliven, mask_within
 

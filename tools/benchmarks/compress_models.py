@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 
 from bayesnas.compress import Budget, compress
+from bayesnas.deploy.capture import capture
 from bayesnas.graph.cost import count_macs
 from bayesnas.models.factory import blueprint
-from bayesnas.runs.capture import capture
 from tools.benchmarks.table import report
 
 NAMES = [

@@ -1,14 +1,13 @@
 """One step of the model as a file that needs only PyTorch."""
 
-import io
-import json
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from bayesnas.deploy.floating import build_pt2
 from bayesnas.identify.dynamics.committee import Committee
-from bayesnas.runs.export import ABOUT, ABOUT_FORMAT
+from bayesnas.task import Batch
 
 
 class CommitteeStep(nn.Module):
@@ -32,21 +31,13 @@ def export_step(model: Committee, inputs: Sequence[str], outputs: Sequence[str])
     """The bytes of `model.pt2`: in float64 and the data's units, for any batch size."""
     members, lags, memory = len(model.weights), model.lags, model.simulator.stepper.memory
     shapes = (2, lags + 1, len(inputs)), (members, 2, lags, len(outputs)), (members, 2, memory)
-    example = tuple(torch.zeros(shape, dtype=torch.float64) for shape in shapes)
-    batch = torch.export.Dim.DYNAMIC
-    program = torch.export.export(
-        CommitteeStep(model), example, dynamic_shapes=({0: batch}, {1: batch}, {1: batch})
-    )
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it would carry this machine's paths
+    random = torch.Generator().manual_seed(0)
+    example = tuple(torch.rand(x, generator=random, dtype=torch.float64) for x in shapes)
     about = {
-        "format": ABOUT_FORMAT,
         "inputs": list(inputs),
         "outputs": list(outputs),
         "members": members,
         "lags": lags,
         "memory": memory,
     }
-    file = io.BytesIO()
-    torch.export.save(program, file, extra_files={ABOUT: json.dumps(about)})
-    return file.getvalue()
+    return build_pt2(CommitteeStep(model), Batch(example), [(0, 0), (1, 1), (2, 1)], about)
