@@ -1,7 +1,9 @@
 """A cut as plain data, which turns a fresh instance of a model's class into the smaller one."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +12,9 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
 from bayesnas.errors import UserError
-from bayesnas.modules import named_tensors
+from bayesnas.modules import copy_model, named_tensors
 from bayesnas.surgery.attention import make_narrow, stock_attentions
-from bayesnas.surgery.normalised import make_plain
+from bayesnas.surgery.normalised import make_plain, normalised_layers
 from bayesnas.surgery.stand_ins import Constant, Select
 
 STOCK_LAYERS = (nn.Linear, _ConvNd, _NormBase, nn.GroupNorm, nn.PReLU, nn.Embedding, nn.RNNBase)
@@ -31,6 +33,7 @@ class Plan:
     constants: for the modules of removed branches, the arguments of the `Constant` in their place.
     biases: the layers that get a bias, as a buffer, for the mean of what they lost.
     plain: the layers whose weight or spectral norm is made part of the weight, before all else.
+    shapes: what each tensor that is cut has before.
     """
 
     kept: dict[str, dict[int, list[int]]] = field(default_factory=dict)
@@ -39,11 +42,26 @@ class Plan:
     constants: dict[str, dict[str, Any]] = field(default_factory=dict)
     biases: list[str] = field(default_factory=list)
     plain: list[str] = field(default_factory=list)
+    shapes: dict[str, list[int]] = field(default_factory=dict)
 
     @staticmethod
     def of(model: nn.Module) -> "Plan":
         """All that compressions have done to `model`."""
-        plan = Plan(**json.loads(getattr(model, _ATTRIBUTE, "{}")))
+        return Plan.from_json(json.loads(getattr(model, _ATTRIBUTE, "{}")))
+
+    @staticmethod
+    def within(model: nn.Module) -> "Plan":
+        """As `of`, with the plans of parts that were compressed alone, such as a backbone."""
+        plan = Plan()
+        for path, module in reversed(list(model.named_modules())):
+            if _ATTRIBUTE in vars(module):
+                plan = plan.then(Plan.of(module)._renamed(partial(_under, path)))
+        return plan
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Plan":
+        """JSON has made text of the axes' numbers."""
+        plan = Plan(**fields)
         plan.kept = {n: {int(a): x for a, x in axes.items()} for n, axes in plan.kept.items()}
         return plan
 
@@ -60,16 +78,48 @@ class Plan:
                 tensor = tensor.index_select(axis, picked)
         return tensor.contiguous(memory_format=torch.channels_last) if channels_last else tensor
 
+    def differences(self, model: nn.Module) -> Iterator[str]:
+        """What the plan expects and `model` lacks."""
+        modules, normalised = (
+            dict(model.named_modules(remove_duplicate=False)),
+            normalised_layers(model),
+        )
+        for path in self.plain:
+            if path not in normalised:
+                yield f"{path} has no weight norm or spectral norm"
+        if self.plain:
+            model = copy_model(model, share_weights=True)
+            for path in set(self.plain) & set(normalised):
+                make_plain(model.get_submodule(path))
+        tensors = named_tensors(model)
+        for name, axes in self.kept.items():
+            if name not in tensors:
+                yield f"it has no {name}"
+            elif (sizes := list(tensors[name].shape)) != self.shapes.get(name, sizes):
+                yield f"{name} is {sizes}, but was {self.shapes[name]} before the cut"
+            elif any(a >= len(sizes) or max(x, default=0) >= sizes[a] for a, x in axes.items()):
+                yield f"{name} is {sizes}, which is too small for the indices that stay"
+        for name, value in self.sizes.items():
+            path, _, attribute = name.rpartition(".")
+            held = vars(modules[path]).get(attribute) if path in modules else None
+            if type(held) not in ((list, tuple) if isinstance(value, list) else (int,)):
+                yield f"it has no size named {name}"
+        for path in *self.constants, *self.features:
+            if path not in modules:
+                yield f"it has no module {path}"
+        for path in self.biases:
+            layer = modules.get(path)
+            if not isinstance(layer, nn.Linear | _ConvNd) or layer.bias is not None:
+                yield f"{path} is not a linear layer or convolution without a bias"
+
     @torch.no_grad()
     def apply(self, model: nn.Module) -> nn.Module:
         """Cut `model` in place, and return it. New biases and constants are zero."""
+        if difference := next(self.differences(model), None):
+            raise UserError(f"The plan does not fit this {type(model).__name__}: {difference}.")
         for path in self.plain:
             make_plain(model.get_submodule(path))
         tensors = named_tensors(model)
-        for name, axes in self.kept.items():
-            sizes = tensors[name].shape if name in tensors else ()
-            if any(a >= len(sizes) or max(x, default=0) >= sizes[a] for a, x in axes.items()):
-                raise UserError(f"The plan does not fit {type(model).__name__}'s {name}.")
         like = next((x for x in tensors.values() if x.is_floating_point()), torch.empty(0))
         for path in stock_attentions(model):
             # PyTorch's fused encoder layer also reads the weights beside its attention.
@@ -109,19 +159,38 @@ class Plan:
             elif leaf != "bias" or path not in self.biases:
                 own = kept.setdefault(name, {})
                 own |= {a: [own[a][i] for i in x] if a in own else x for a, x in axes.items()}
-
-        def left(names: Any) -> Any:
-            gone = tuple(f"{path}." for path in later.constants)
-            return {name: names[name] for name in names if not f"{name}.".startswith(gone)}
-
-        return Plan(
-            left(kept),
-            left(self.sizes | later.sizes),
-            left(self.features | later.features),
-            left(constants) | later.constants,
-            list(left(dict.fromkeys(self.biases + later.biases))),
-            self.plain + later.plain,
+        shapes = later.shapes | self.shapes
+        both = Plan(
+            kept,
+            self.sizes | later.sizes,
+            self.features | later.features,
+            constants,
+            list(dict.fromkeys(self.biases + later.biases)),
+            shapes={name: shapes[name] for name in kept if name in shapes},
+        ).without(later.constants)
+        return replace(
+            both, constants=both.constants | later.constants, plain=self.plain + later.plain
         )
+
+    def without(self, paths: Iterable[str]) -> "Plan":
+        """For a model that lacks these modules."""
+        gone = tuple(f"{path}." for path in paths)
+        return self._renamed(lambda name: None if f"{name}.".startswith(gone) else name)
+
+    def _renamed(self, rename: Callable[[str], str | None]) -> "Plan":
+        """Entries that get no name are left out."""
+
+        def renamed(entries: Any) -> Any:
+            names = {new: old for old in entries if (new := rename(old)) is not None}
+            if isinstance(entries, list):
+                return list(names)
+            return {new: entries[old] for new, old in names.items()}
+
+        return Plan(**{name: renamed(entries) for name, entries in vars(self).items()})
+
+
+def _under(path: str, name: str) -> str:
+    return f"{path}.{name}".strip(".")
 
 
 def _select(layer: nn.Module, index: Tensor) -> None:

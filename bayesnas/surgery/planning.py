@@ -63,6 +63,7 @@ class Planner:
                 # An inner constant may have the name that a nested branch's last one would have.
                 if not stays.all() and tensor.shape[axis : axis + 1] == stays.shape:
                     plan.kept.setdefault(name, {})[axis] = np.flatnonzero(stays).tolist()
+                    plan.shapes[name] = list(tensor.shape)
         for layer in self._coupling.selectors:
             if after[self._coupling.removing_branch(module_of(layer))]:
                 index, reaching = self._features(layer, after)
