@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ _SCHEMA = Exactly(
         biases=[str],
         plain=[str],
         shapes=Entries([int]),
+        configs=Entries(int),
     ),
     choices=Entries([str]),
     tied=Entries(str),
@@ -49,13 +50,17 @@ class Manifest:
 
     def to_json(self) -> str:
         """A line for each field: one for each index would make the file ten times as long."""
-        entries = {"bayesnas_format": FORMAT, **asdict(self)}.items()
+        entries = {"bayesnas_format": FORMAT, **self._content()}.items()
         lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries)
         return "{\n" + ",\n".join(lines) + "\n}\n"
 
     def checksum(self) -> str:
         """Of the content, so that the file may be reformatted."""
-        return str(zlib.crc32(json.dumps(asdict(self), sort_keys=True).encode()))
+        return str(zlib.crc32(json.dumps(self._content(), sort_keys=True).encode()))
+
+    def _content(self) -> dict[str, Any]:
+        """Without the plan's empty fields, so that a new kind of cut leaves old files valid."""
+        return vars(self) | {"plan": {name: x for name, x in vars(self.plan).items() if x}}
 
     @staticmethod
     def read(file: Path) -> "Manifest":
@@ -94,6 +99,8 @@ def _parsed(data: Any) -> Manifest:
         raise UserError("bayesnas.save did not write it")
     if (version := data.pop("bayesnas_format")) != FORMAT:
         raise UserError(f"it has format {version!r:.20}, not {FORMAT}; upgrade BayesNAS")
+    if isinstance(data.get("plan"), dict):
+        data["plan"] = vars(Plan()) | data["plan"]
     check(data, _SCHEMA)
     plan = Plan.from_json(data.pop("plan"))
     for name, axes in plan.kept.items():

@@ -14,6 +14,7 @@ from torch.nn.modules.conv import _ConvNd
 from bayesnas.errors import UserError
 from bayesnas.modules import copy_model, named_tensors
 from bayesnas.surgery.attention import make_narrow, stock_attentions
+from bayesnas.surgery.hf_config import configured_modules, entries_of, set_entry
 from bayesnas.surgery.normalised import make_plain, normalised_layers
 from bayesnas.surgery.stand_ins import Constant, Select
 
@@ -34,6 +35,7 @@ class Plan:
     biases: the layers that get a bias, as a buffer, for the mean of what they lost.
     plain: the layers whose weight or spectral norm is made part of the weight, before all else.
     shapes: what each tensor that is cut has before.
+    configs: the entries of Hugging Face configs that change, as in `bert.config.intermediate_size`.
     """
 
     kept: dict[str, dict[int, list[int]]] = field(default_factory=dict)
@@ -43,6 +45,7 @@ class Plan:
     biases: list[str] = field(default_factory=list)
     plain: list[str] = field(default_factory=list)
     shapes: dict[str, list[int]] = field(default_factory=dict)
+    configs: dict[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(model: nn.Module) -> "Plan":
@@ -104,6 +107,10 @@ class Plan:
             held = vars(modules[path]).get(attribute) if path in modules else None
             if type(held) not in ((list, tuple) if isinstance(value, list) else (int,)):
                 yield f"it has no size named {name}"
+        for name in self.configs:
+            config, entry = _config_entry(model, name)
+            if config is None or entry not in entries_of(config):
+                yield f"it has no {name}"
         for path in *self.constants, *self.features:
             if path not in modules:
                 yield f"it has no module {path}"
@@ -132,6 +139,8 @@ class Plan:
             path, _, attribute = name.rpartition(".")
             held = vars(model.get_submodule(path))
             held[attribute] = type(held[attribute])(value)
+        for name, number in self.configs.items():
+            set_entry(*_config_entry(model, name), number)
         for path, arguments in self.constants.items():
             replaced = model.get_submodule(path)
             model.set_submodule(path, Constant(**arguments).to(like).train(replaced.training))
@@ -167,6 +176,7 @@ class Plan:
             constants,
             list(dict.fromkeys(self.biases + later.biases)),
             shapes={name: shapes[name] for name in kept if name in shapes},
+            configs=self.configs | later.configs,
         ).without(later.constants)
         return replace(
             both, constants=both.constants | later.constants, plain=self.plain + later.plain
@@ -191,6 +201,11 @@ class Plan:
 
 def _under(path: str, name: str) -> str:
     return f"{path}.{name}".strip(".")
+
+
+def _config_entry(model: nn.Module, name: str) -> tuple[Any, str]:
+    path, _, entry = f".{name}".partition(".config.")
+    return getattr(configured_modules(model).get(path[1:]), "config", None), entry
 
 
 def _select(layer: nn.Module, index: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Write the plan that leads from one set of units to a smaller one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ def module_of(layer: Layer) -> str:
 class Planner:
     def __init__(self, coupling: Coupling, sizes: Sizes) -> None:
         self._coupling, self._sizes = coupling, sizes
+        self.config_entries: Callable[[Mask], dict[str, int]] = lambda exists: {}
         self._axes = {
             name: [coupling.units(ids) for ids in axes] for name, axes in coupling.state.items()
         }
@@ -57,6 +58,7 @@ class Planner:
     def narrowing(self, model: nn.Module, before: Mask, after: Mask) -> Plan:
         """For `model` after the `removal`."""
         plan = Plan(sizes=dict(self._attributes(model, before, after)))
+        plan.configs = self.config_entries(after)
         for name, tensor in named_tensors(model).items():
             for axis, units in enumerate(self._axes.get(name, ())):
                 stays = after[units[before[units]]]

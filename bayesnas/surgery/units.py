@@ -1,5 +1,6 @@
 """The removable units of a network, and which sets of them can be kept."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -30,6 +31,24 @@ class Group:
     """More than 1 for attention heads and for the groups of a convolution."""
 
 
+@dataclass(frozen=True)
+class Proportion:
+    """Groups that all keep the same share of their units: one of `levels`, out of `whole`."""
+
+    groups: Sequence[Group]
+    whole: int
+    levels: Sequence[int]  # rising, up to `whole`
+
+    def level(self, exists: Mask) -> int:
+        """The lowest that has room for the units that exist."""
+        shares = ((int(exists[g.units.numpy()].sum()), len(g.units)) for g in self.groups)
+        needed = max(-(-count * self.whole // size) for count, size in shares)
+        return self.levels[bisect_left(self.levels, needed)]
+
+    def count(self, group: Group, level: int) -> int:
+        return len(group.units) * level // self.whole
+
+
 class Units:
     def __init__(self, coupling: Coupling, balanced: Sequence[Sequence[Ids]]) -> None:
         """`balanced` has the units of axes that must stay equally long, beyond the operators'."""
@@ -39,6 +58,7 @@ class Units:
         self.groups = self._find_groups()
         ruled = [list(map(coupling.units, axes)) for axes in coupling.flow.balanced.values()]
         self.balanced = _distinct_sets([*ruled, *balanced])
+        self.proportions: list[Proportion] = []
         self.locked = np.zeros(len(self) + 1, dtype=bool)
         """The units that the model's class cannot do without."""
         self.least: dict[Group, int] = {}
@@ -48,6 +68,10 @@ class Units:
         units = units[(units != FIXED) & ~self.locked[units]]
         self.locked[units] = True
         self._reasons |= dict.fromkeys(units.tolist(), reason)
+
+    def balance(self, sets: Sequence[Sequence[Ids]]) -> None:
+        """Keep the axes of each set equally long too."""
+        self.balanced = _distinct_sets([*self.balanced, *sets])
 
     def left_whole(self) -> dict[str, str]:
         """Why, for each layer none of whose outputs can be removed."""
@@ -120,6 +144,12 @@ class Units:
                     if length and (short := max(lengths) - length):
                         distinct, repeats = np.unique(units, return_counts=True)
                         uneven |= restore_best(distinct, max(1, short // repeats.max()))
+            for proportion in self.proportions:
+                level = proportion.level(exists)
+                for group in proportion.groups:
+                    units = group.units.numpy()
+                    if short := proportion.count(group, level) - exists[units].sum():
+                        uneven |= restore_best(units, short)
         # A channel that came back brings its locked features.
         exists |= self.locked & allowed & exists[parents]
         return torch.from_numpy(exists[:-1]).to(keep.device)
