@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from bayesnas import load, save
@@ -14,6 +15,7 @@ from bayesnas.errors import UserError
 from bayesnas.search import Choice, search
 from bayesnas.surgery.plan import Plan
 from tests.commands.cli import ROOT
+from tests.saving.residual import Residual
 
 CUT = {"epochs": 0, "cycles": 1, "multiple": 1, "loss": "mse"}
 
@@ -149,3 +151,9 @@ def test_the_result_of_a_search(steps, tmp_path):
     assert len(model[0].candidates) == 1
     with pytest.raises(UserError, match="0 has no candidate"):
         load(tmp_path, build("cd"))
+
+
+def test_a_folder_of_format_1_still_loads():
+    folder = ROOT / "tests/stored/saved-1"
+    expected = load_file(folder / "expected.safetensors")
+    torch.testing.assert_close(load(folder, Residual())(expected["inputs"]), expected["outputs"])
