@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bayesnas.data.dataset import Augmentation, Source, Split, class_number
 from bayesnas.data.framing import Framing
-from bayesnas.data.labels import read_labels
+from bayesnas.data.labels import read_labels, read_rows
 from bayesnas.data.npz import Member, read_members
 from bayesnas.data.samples import fit
 from bayesnas.data.settings import Data
@@ -22,13 +22,15 @@ FEW_CHANNELS = 4  # an axis this short is taken for channels, if no other is
 LAYOUTS = {2: ("NL",), 3: ("NHW", "NCL", "NLC"), 4: ("NCHW", "NHWC")}
 
 
-def read_arrays(root: Path, settings: Data) -> Source:
+def read_arrays(settings: Data, predicts: str) -> Source:
     if settings.path is None:
         raise UserError("dataset=arrays needs dataset.path=FILE.npz, with x_train and y_train.")
     members = read_members(Path(settings.path))
     pairs = _pairs(members, settings)
     first, labels = next(iter(pairs.values()))
     needed = sum(math.prod(x.shape) * _dtype(x).itemsize for x, _ in pairs.values())
+    table = len(first.shape) == 2 and values_of(first) == "raw" and settings.layout is None
+    flat = table and predicts != "class"
     classes: list[str] = []
     splits = {}
     for split, (x, y) in pairs.items():
@@ -37,7 +39,14 @@ def read_arrays(root: Path, settings: Data) -> Source:
                 f"{x} is {x.dtype}{list(x.shape)}, but {first} is {first.dtype}"
                 f"{list(first.shape)}: give all samples one shape and type."
             )
-        inputs = read_samples(x, settings.layout, stream=needed > settings.memory * 1e9)
+        inputs = read_samples(x, settings.layout, stream=needed > settings.memory * 1e9, flat=flat)
+        if predicts != "class":
+            rows = torch.from_numpy(read_rows(y, x.shape[0], predicts))
+            classes = classes or [str(column) for column in range(rows.shape[1])]
+            if rows.shape[1] != len(classes):
+                raise UserError(f"{y} has {rows.shape[1]} targets a sample, not {len(classes)}.")
+            splits[split] = Split(inputs, rows)
+            continue
         names, indices = read_labels(y, x.shape[0])
         classes = classes or list(dict.fromkeys(names))
         numbers = {name: number for number, name in enumerate(classes)}
@@ -53,8 +62,9 @@ def read_arrays(root: Path, settings: Data) -> Source:
         Augmentation(shift=1 / 8 if images and values_of(first) == "pixels" else 0),
         values_of(first),
         fingerprint=str([member.entry.CRC for pair in pairs.values() for member in pair]),
-        table=len(first.shape) == 2 and values_of(first) == "raw" and settings.layout is None,
+        table=table and not flat,
         numbered=labels.dtype.kind in "iuf" and labels.shape[1:] in ((), (1,)),
+        predicts=predicts,
     )
 
 
@@ -62,8 +72,13 @@ def values_of(member: Member) -> str:
     return "pixels" if member.dtype == np.uint8 else "raw"
 
 
-def read_samples(member: Member, layout: str | None, *, stream: bool) -> Tensor | Stream:
-    """Channels last: bytes as they are, other numbers as float32. Compressed ones cannot stream."""
+def read_samples(
+    member: Member, layout: str | None, *, stream: bool, flat: bool = False
+) -> Tensor | Stream:
+    """Channels last: bytes as they are, other numbers as float32. Compressed ones cannot stream.
+
+    With `flat`, the columns of a table are its channels.
+    """
     if member.dtype.kind not in "biufO":
         raise UserError(f"{member} holds {member.dtype.name}: give real numbers.")
     if math.prod(member.shape[1:]) > MAX_SAMPLE_VALUES:
@@ -74,7 +89,7 @@ def read_samples(member: Member, layout: str | None, *, stream: bool) -> Tensor 
     axes = None if member.dtype.hasobject else _layout(member, layout)
     array = member.mapped() if stream else member.load()
     array = np.moveaxis(array, 1, -1) if axes in ("NCHW", "NCL") else array
-    array = array[..., None] if axes in ("NHW", "NL") else array
+    array = array[..., None] if axes == "NHW" or (axes == "NL" and not flat) else array
     if not stream:
         return _converted(array, member, 0)
 

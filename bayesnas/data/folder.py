@@ -53,7 +53,7 @@ def read_folder(root: Path, settings: Data) -> Source:
             where = f"The {split} split of {settings.path}"
             labels[split] += [class_number(name, numbers, where)] * len(own)
     files = [file for members in found.values() for own in members.values() for file in own]
-    stream, checksum = stream_images(files), _checksum(files, settings.revision)
+    stream, content = stream_images(files), checksum(files, settings.revision)
     rows = stream.rows.split([len(own) for own in labels.values()])
     splits = {
         split: Split(replace(stream, rows=own), torch.tensor(labels[split]))
@@ -65,7 +65,7 @@ def read_folder(root: Path, settings: Data) -> Source:
         splits.get("validation"),
         splits.get("test"),
         augmentation=Augmentation(shift=1 / 8),
-        fingerprint=str(zlib.crc32(ascii([classes, labels]).encode(), checksum)),
+        fingerprint=str(zlib.crc32(ascii([classes, labels]).encode(), content)),
         default_size=DEFAULT_SIZE,
     )
 
@@ -77,7 +77,7 @@ def read_imagenet(root: Path, settings: Data) -> Source:
 
 def image_files(folder: str | Path, suffixes: tuple[str, ...] = SUFFIXES) -> Iterator[str]:
     """At any depth, in an order that is the same on every system."""
-    for entry in _entries(folder):
+    for entry in entries_of(folder):
         if entry.is_dir():
             yield from image_files(entry.path, suffixes)
         elif entry.name.lower().endswith(suffixes):
@@ -86,7 +86,7 @@ def image_files(folder: str | Path, suffixes: tuple[str, ...] = SUFFIXES) -> Ite
 
 def _splits(folder: Path, revision: int) -> dict[str, Path]:
     """A folder named `train` with no folders inside is a class, as among vehicles."""
-    inside = {entry.name: _folder_names(entry.path) for entry in _folders(folder)}
+    inside = {entry.name: _folder_names(entry.path) for entry in folders_in(folder)}
     named = name_splits([name for name in inside if inside[name]], str(folder), revision)
     splits = {split: folder / name for split, name in named.items()}
     if not splits or revision == 1:
@@ -108,7 +108,7 @@ def _splits(folder: Path, revision: int) -> dict[str, Path]:
 
 def _classes(folder: Path, suffixes: tuple[str, ...]) -> Classes:
     classes: Classes = {}
-    for entry in _folders(folder):
+    for entry in folders_in(folder):
         if not (files := list(image_files(entry.path, suffixes))):
             raise UserError(f"The class folder {entry.path} holds no images: fill or remove it.")
         classes.setdefault(_name(entry), []).extend(files)
@@ -117,7 +117,7 @@ def _classes(folder: Path, suffixes: tuple[str, ...]) -> Classes:
     return classes
 
 
-def _checksum(files: list[str], revision: int) -> int:
+def checksum(files: list[str], revision: int) -> int:
     """Revision 1 read only each file's length and its end."""
     sums = []
     for file in files:
@@ -129,14 +129,14 @@ def _checksum(files: list[str], revision: int) -> int:
 
 
 def _folder_names(folder: str | Path) -> set[str]:
-    return {_name(entry).casefold() for entry in _folders(folder)}
+    return {_name(entry).casefold() for entry in folders_in(folder)}
 
 
-def _folders(folder: str | Path) -> list[os.DirEntry[str]]:
-    return [entry for entry in _entries(folder) if entry.is_dir()]
+def folders_in(folder: str | Path) -> list[os.DirEntry[str]]:
+    return [entry for entry in entries_of(folder) if entry.is_dir()]
 
 
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+def entries_of(folder: str | Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         shown = [e for e in entries if not e.name.startswith(".") and e.name not in SYSTEM_FOLDERS]
     return sorted(shown, key=_name)

@@ -78,6 +78,28 @@ def upright(file: str, mode: str) -> Image.Image:
         return _on_white(ImageOps.exif_transpose(image), mode)
 
 
+def read_mask(file: str) -> np.ndarray:
+    """Upright: each pixel's grey level, or its place in the palette."""
+    with _opened(file) as image:
+        lossy, image = image.format == "JPEG", ImageOps.exif_transpose(image)
+        labels = np.asarray(image.convert(image.mode.removesuffix("A")))
+    if lossy:
+        raise UserError(f"The mask {file} is a JPEG, which blurs labels: save masks as PNG.")
+    if labels.ndim == 3 and (labels != labels[..., :1]).any():
+        raise UserError(
+            f"The mask {file} has colours: save each pixel's class number, as grey or in a palette."
+        )
+    labels = labels[..., 0] if labels.ndim == 3 else labels
+    if len(odd := labels[labels != labels.astype(np.uint8)]):
+        raise UserError(f"The mask {file} has the label {odd[0]}: give whole numbers up to 255.")
+    return labels.astype(np.uint8)
+
+
+def sides_of(file: str) -> tuple[int, int]:
+    """The height and the width of the upright image."""
+    return _header(file)[:2]
+
+
 def _framed(image: Image.Image, size: tuple[int, int], framing: Framing) -> Image.Image:
     method = Image.Resampling[framing.interpolation.upper()]
     if framing == Framing():

@@ -1,6 +1,8 @@
-"""From an array of labels to class names and numbers."""
+"""From an array of labels to class names and numbers, or to rows of targets."""
 
+import re
 import unicodedata
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +26,7 @@ def read_labels(member: Member, count: int) -> tuple[list[str], np.ndarray]:
         if len(odd := np.flatnonzero(~np.isfinite(labels) | (labels != labels.round()))):
             raise UserError(
                 f"{member} has the label {labels[odd[0]]} at index {odd[0]}: labels are whole "
-                "numbers or strings. For regression, use the Python API with loss='mse'."
+                "numbers or strings. For regression, compress with loss=mse."
             )
         labels = labels.astype(np.int64)
     values, indices = np.unique(labels, return_inverse=True)
@@ -33,6 +35,53 @@ def read_labels(member: Member, count: int) -> tuple[list[str], np.ndarray]:
     if values.dtype.kind == "S":
         values = np.char.decode(values, "utf-8", "replace")
     return [unicodedata.normalize("NFC", str(value)) for value in values], indices
+
+
+def name_labels(cells: np.ndarray, where: str) -> tuple[list[str], np.ndarray]:
+    """As `read_labels`, for a column of a table. Letter case does not count, nor `.0`."""
+    spellings, indices = np.unique(cells, return_inverse=True)
+    names = [" ".join(unicodedata.normalize("NFC", name).split()) for name in spellings]
+    keys: list[Any] = [name.casefold() for name in names]
+    if all(re.fullmatch(r"[-+]?\d+([.,]\d+)?", name) for name in names):
+        if odd := [name for name in names if not re.fullmatch(r"[-+]?\d+([.,]0{1,2})?", name)]:
+            raise UserError(
+                f"{where} has the label {odd[0]}: labels are whole numbers or names. For "
+                "regression, compress with loss=mse."
+            )
+        keys = [int(re.split("[.,]", name)[0]) for name in names]
+        names = list(map(str, keys))
+    _, first, merged = np.unique(keys, return_index=True, return_inverse=True)
+    return [names[index] for index in first], merged[indices]
+
+
+def rows_for(classes: list[str], outputs: list[str]) -> list[int] | None:
+    """Each class's place among a model's named `outputs`: by its name, or else by its number."""
+    for known in outputs, list(map(str, range(len(outputs)))):
+        rows = {name.casefold(): row for row, name in enumerate(known)}
+        if all(name.casefold() in rows for name in classes):
+            return [rows[name.casefold()] for name in classes]
+    return None
+
+
+def read_rows(member: Member, count: int, predicts: str) -> np.ndarray:
+    """`[count, outputs]`, for regression or for multi-label data."""
+    if member.shape[:1] != (count,) or len(member.shape) > 2 or member.dtype.kind in "SUcmMV":
+        raise UserError(
+            f"{member} is {member.dtype}{list(member.shape)}: give a number, or a row of them, for "
+            f"each of {count} samples."
+        )
+    return checked_rows(member.load().reshape(count, -1), predicts, str(member))
+
+
+def checked_rows(targets: np.ndarray, predicts: str, where: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        rows = targets.astype(np.float32)
+    fit = np.isin(rows, (0, 1)) if predicts == "labels" else np.isfinite(rows)
+    if not fit.all():
+        wanted = "loss=bce takes 0 or 1" if predicts == "labels" else "give finite numbers"
+        sample = fit.all(1).argmin()
+        raise UserError(f"{where} has the target {targets[~fit][0]} in sample {sample}: {wanted}.")
+    return rows
 
 
 def check_not_quantities(names: list[str], counts: list[int], where: str) -> None:
@@ -45,8 +94,8 @@ def check_not_quantities(names: list[str], counts: list[int], where: str) -> Non
     if len(values) > FEW_CLASSES and single and (gaps or single > len(values) / 2):
         raise UserError(
             f"The labels of {where} look like quantities: {len(values):,} values from "
-            f"{min(values)} to {max(values)}, of which {single:,} occur once. For regression, use "
-            "the Python API with loss='mse'. If they are classes, save them as strings."
+            f"{min(values)} to {max(values)}, of which {single:,} occur once. For regression, "
+            "compress with loss=mse. If they are classes, save them as strings."
         )
 
 
@@ -54,6 +103,6 @@ def _from_one_hot(labels: np.ndarray, member: Member) -> np.ndarray:
     if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
         raise UserError(
             f"{member} has several values a sample, and is not one-hot. For multi-label data, "
-            "use the Python API with loss='bce'."
+            "compress with loss=bce."
         )
     return labels.argmax(1)

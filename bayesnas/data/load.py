@@ -8,9 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bayesnas.data.dataset import Augmentation, Dataset, Source, Split
+from bayesnas.data.arrays import read_arrays
+from bayesnas.data.columns import read_number_table
+from bayesnas.data.dataset import PREDICTS, Augmentation, Dataset, Source, Split
 from bayesnas.data.framing import Framing
 from bayesnas.data.labels import check_not_quantities
+from bayesnas.data.masks import read_masks
 from bayesnas.data.samples import moments, sized, within
 from bayesnas.data.settings import Data
 from bayesnas.data.sources import SOURCES
@@ -18,7 +21,8 @@ from bayesnas.data.stream import Stream
 from bayesnas.errors import UserError
 
 TEST_SHARE = 0.1
-TAKE_A_PATH = ("folder", "arrays", "imagenet", "ecg")
+OWN = ("folder", "arrays", "table", "text", "masks")
+TAKE_A_PATH = (*OWN, "imagenet", "ecg")
 
 
 def load_dataset(
@@ -29,30 +33,25 @@ def load_dataset(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     framing: Framing | None = None,
+    loss: str = "cross_entropy",
 ) -> Dataset:
-    """The keywords come from the data, unless a pretrained network sets them."""
-    source, framing = read_source(settings, root), framing or Framing()
-    if source.train and source.numbered and settings.revision > 1:
-        counts = source.train.targets.bincount().tolist()
-        check_not_quantities(source.classes, counts, str(settings.path))
-    train, validation, test = split_source(source, settings)
-    if train is None or len(train.targets.unique()) < 2:
-        raise UserError(
-            f"{settings.path or settings.name} leaves training samples of fewer than 2 classes: "
-            "add some, or hold out fewer."
-        )
+    """Shape, moments and framing come from the data, unless a pretrained network sets them."""
+    source, framing = read_source(settings, root, PREDICTS[loss]), framing or Framing()
+    train, validation, test = checked_splits(source, settings)
+    if source.predicts == "masks":  # the images have been given the size of their masks
+        assert isinstance(train.inputs, Stream)
+        shape, framing = train.shape, train.inputs.framing
     size = settings.size or source.default_size
     wanted = tuple(shape or within(train.shape, size))
     largest = source.default_size and max(source.default_size, size or 0)
     full_shape = tuple(shape or within(train.shape, largest))
 
-    train, validation, test = (
-        part and sized(part, wanted, framing) for part in (train, validation, test)
-    )
+    train = sized(train, wanted, framing)
+    validation, test = (part and sized(part, wanted, framing) for part in (validation, test))
     needed = sum(part.inputs.nbytes for part in (train, validation, test) if part)
     if needed <= settings.memory * 1e9:
-        train, validation, test = (part and in_memory(part) for part in (train, validation, test))
-    assert train is not None
+        train = in_memory(train)
+        validation, test = (part and in_memory(part) for part in (validation, test))
     own_mean, own_std = moments(train.inputs, by_column=source.table and settings.revision > 1)
     means, stds = (
         as_moment(own if given is None else torch.tensor(given).float(), wanted)
@@ -76,7 +75,26 @@ def load_dataset(
         source.fingerprint,
         source.f1_classes,
         framing,
+        source.predicts,
+        source.columns,
     )
+
+
+def checked_splits(source: Source, settings: Data) -> tuple[Split, Split | None, Split | None]:
+    """`split_source`, for data that are to be trained on."""
+    where, classifies = settings.path or settings.name, source.predicts == "class"
+    if source.train and classifies and source.numbered and settings.revision > 1:
+        counts = source.train.targets.bincount().tolist()
+        check_not_quantities(source.classes, counts, str(where))
+    train, validation, test = split_source(source, settings)
+    if train is None and settings.name in ("text", "table"):
+        raise UserError(
+            f"{where} has no training split: call a file train, or set dataset.path to one file."
+        )
+    if train is None or len(train.targets.unique() if classifies else train.targets) < 2:
+        lack = "training samples of fewer than 2 classes" if classifies else "too few samples"
+        raise UserError(f"{where} leaves {lack}: add some, or hold out fewer.")
+    return train, validation, test
 
 
 def as_moment(values: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -84,11 +102,28 @@ def as_moment(values: Tensor, shape: tuple[int, ...]) -> Tensor:
     return values if values.ndim > 1 else values.expand(shape[0]).contiguous()
 
 
-def read_source(settings: Data, root: str | None) -> Source:
+def read_source(
+    settings: Data, root: str | None, predicts: str = "class", shape: Sequence[int] | None = None
+) -> Source:
+    """`shape` is that of the images, for masks that a finished network is to be scored on."""
     if settings.path and settings.name not in TAKE_A_PATH:
-        raise UserError("dataset.path goes with dataset=folder or dataset=arrays: add one.")
+        raise UserError(f"dataset.path goes with dataset={', '.join(OWN)}: add one.")
+    if settings.name == "arrays":
+        return read_arrays(settings, predicts)
+    if settings.name == "table":
+        return read_number_table(settings, predicts)
+    if settings.name == "masks":
+        return read_masks(settings, shape)
+    if settings.name == "text":
+        raise UserError("dataset=text needs a tokenizer: give model=hf and its model.name.")
     if settings.name not in SOURCES:
-        raise UserError(f"dataset={settings.name} is unknown: use one of {', '.join(SOURCES)}.")
+        known = ", ".join(dict.fromkeys([*SOURCES, *OWN]))
+        raise UserError(f"dataset={settings.name} is unknown: use one of {known}.")
+    if predicts != "class":
+        raise UserError(
+            f"dataset={settings.name} has classes: loss=mse and loss=bce go with dataset=arrays, "
+            "table or text."
+        )
     return SOURCES[settings.name](data_root(root), settings)
 
 
@@ -123,7 +158,9 @@ def _hold_out(split: Split, share: float, revision: int) -> tuple[Split, Split |
     """
     units = torch.arange(len(split.targets)) if split.records is None else split.records
     names, units = units.unique(return_inverse=True)
-    classes = torch.empty_like(names).scatter_(0, units, split.targets)
+    classes = torch.zeros_like(names)
+    if split.targets.ndim == 1:  # other targets have no one class to split by
+        classes.scatter_(0, units, split.targets)
     order = torch.randperm(len(names), generator=torch.Generator().manual_seed(0))
     held = torch.zeros(len(names), dtype=torch.bool)
     by_class = order[classes[order].argsort(stable=True)]

@@ -32,6 +32,14 @@ class Standardise(nn.Module):
         return (x - self.mean) / self.std
 
 
+def scaled_targets(dataset: Dataset, split: Split) -> Tensor:
+    """On the scale of the network's outputs."""
+    if dataset.target_scale is None:
+        return split.targets
+    mean, std = dataset.target_scale
+    return (split.targets - mean) / std
+
+
 class Loader:
     """A split in order and unchanged, for evaluation."""
 
@@ -40,7 +48,7 @@ class Loader:
     ) -> None:
         self.dataset, self.split = dataset, split
         self.inputs = split.inputs.to(device) if isinstance(split.inputs, Tensor) else split.inputs
-        self.targets = split.targets.to(device)
+        self.targets = scaled_targets(dataset, split).to(device)
         # One for each value: broadcasting over a few channels, side by side, is not vectorised.
         self._mean, self._std = (
             moment.expand(dataset.shape).movedim(0, -1).contiguous().to(device).movedim(-1, 0)
@@ -98,12 +106,7 @@ class TrainingLoader(Loader):
         ranks: int = 1,
     ) -> None:
         super().__init__(dataset, dataset.train, batch_size, device)
-        if batch_size % ranks or self.batch_size < 2 * ranks:
-            raise UserError(
-                f"batch_size={batch_size} does not give {ranks} devices the same 2 or more samples "
-                "each: change one of them."
-            )
-        self.batch_size -= self.batch_size % ranks
+        self.batch_size = shared_batch_size(batch_size, len(self.targets), ranks)
         self.augmentation = augmentation or dataset.augmentation
         self.rank, self.ranks = rank, ranks
 
@@ -130,12 +133,22 @@ class TrainingLoader(Loader):
         return super()._batches_at_once(size) if self.augmentation == Augmentation() else 1
 
     def _prepared(self, samples: Tensor) -> Tensor:
-        shift = round(self.augmentation.shift * min(samples.shape[1:-1]))
-        if samples.ndim == 3:
+        shift = round(self.augmentation.shift * min(samples.shape[1:-1], default=0))
+        if samples.ndim <= 3:
             return super()._prepared(shift_in_time(samples, shift) if shift else samples)
         if shift or self.augmentation.flip:
             samples = shift_and_flip(samples, shift, self.augmentation.flip)
         return self.with_cutout(super()._prepared(samples))
+
+
+def shared_batch_size(wanted: int, samples: int, ranks: int) -> int:
+    size = min(wanted, samples)
+    if wanted % ranks or size < 2 * ranks:
+        raise UserError(
+            f"batch_size={wanted} does not give {ranks} devices the same 2 or more samples "
+            "each: change one of them."
+        )
+    return size - size % ranks
 
 
 class Placement(Protocol):

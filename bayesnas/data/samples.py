@@ -41,7 +41,7 @@ def _cropped(samples: Tensor, shape: tuple[int, ...], framing: Framing) -> Tenso
 def within(shape: tuple[int, ...], size: int | None) -> tuple[int, ...]:
     """An image's shape with no side above `size`. A signal keeps its length."""
     channels, *sides = shape
-    if size is None or len(sides) == 1 or size >= max(sides):
+    if size is None or len(sides) <= 1 or size >= max(sides):
         return shape
     return (channels, *(max(1, round(side * size / max(sides))) for side in sides))
 

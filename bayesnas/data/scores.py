@@ -1,18 +1,48 @@
-"""Scoring a classifier on held-out data."""
+"""Scoring a network on held-out data."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from bayesnas.data import metrics
+from bayesnas.data.dataset import Dataset, Split
 from bayesnas.data.loader import Loader, Loaders
+from bayesnas.data.text_loader import TextLoader
 from bayesnas.modules import evaluating
+from bayesnas.task import Batch
+from bayesnas.task.outputs import main_output
+
+InOrder = Loader | TextLoader
+
+
+def in_order(dataset: Dataset, split: Split, batch_size: int, device: torch.device) -> InOrder:
+    """The loader's own `split` has the order of its samples."""
+    return (TextLoader if dataset.corpus else Loader)(dataset, split, batch_size, device)
+
+
+def as_call(inputs: Tensor | dict[str, Tensor]) -> Batch:
+    return Batch((), inputs) if isinstance(inputs, dict) else Batch((inputs,))
 
 
 @torch.no_grad()
-def probabilities(model: nn.Module, loader: Loader) -> tuple[Tensor, Tensor]:
-    """Each sample's class probabilities and its target. A record has the mean of its windows'."""
+def outputs_and_targets(model: nn.Module, loader: InOrder) -> Iterator[tuple[Tensor, Tensor]]:
     with evaluating(model):
-        chances = torch.cat([model(inputs).float().softmax(1) for inputs, _ in loader]).cpu()
-    targets = loader.split.targets
+        for inputs, targets in loader:
+            call = as_call(inputs)
+            yield main_output(call.run(model), call).float(), targets
+
+
+def predictions(model: nn.Module, loader: InOrder) -> Tensor:
+    """A row for each sample, on the CPU: logits, or values in the unit of the targets."""
+    outputs = torch.cat([x.reshape(len(x), -1) for x, _ in outputs_and_targets(model, loader)])
+    mean, std = loader.dataset.target_scale or (0, 1)
+    return outputs.cpu() * std + mean
+
+
+def probabilities(model: nn.Module, loader: InOrder) -> tuple[Tensor, Tensor]:
+    """Each sample's class probabilities and its target. A record has the mean of its windows'."""
+    chances, targets = predictions(model, loader).softmax(1), loader.split.targets
     if loader.split.records is None:
         return chances, targets
     _, records, windows = loader.split.records.unique(return_inverse=True, return_counts=True)
@@ -20,21 +50,20 @@ def probabilities(model: nn.Module, loader: Loader) -> tuple[Tensor, Tensor]:
     return sums / windows[:, None], torch.empty_like(windows).scatter_(0, records, targets)
 
 
-def score(model: nn.Module, loader: Loader) -> dict[str, float]:
-    """`loss`, `accuracy`, `balanced_accuracy`, and `f1` where the data set is scored by it."""
-    chances, targets = probabilities(model, loader)
-    guesses = chances.argmax(1)
-    right, true, guessed = (
-        labels.bincount(minlength=len(loader.dataset.classes)).double()
-        for labels in (targets[guesses == targets], targets, guesses)
-    )
-    scores = {
-        "loss": -chances.gather(1, targets[:, None]).clamp(min=1e-30).log().mean(),
-        "accuracy": right.sum() / len(targets),
-        "balanced_accuracy": (right / true).nanmean(),
-    }
-    if scored := list(loader.dataset.f1_classes):
-        scores["f1"] = (2 * right[scored] / (true[scored] + guessed[scored]).clamp(min=1)).mean()
+def score(model: nn.Module, loader: InOrder) -> dict[str, float]:
+    """Those that suit what the network predicts. `metrics.MAIN` names the one that decides."""
+    dataset = loader.dataset
+    match dataset.predicts:
+        case "masks":
+            scores = metrics.mask_scores(outputs_and_targets(model, loader), len(dataset.classes))
+        case "tokens":
+            scores = metrics.token_scores(outputs_and_targets(model, loader))
+        case "values":
+            scores = metrics.value_scores(predictions(model, loader), loader.split.targets)
+        case "labels":
+            scores = metrics.label_scores(predictions(model, loader), loader.split.targets)
+        case _:
+            scores = metrics.class_scores(*probabilities(model, loader), dataset.f1_classes)
     return {name: float(value) for name, value in scores.items()}
 
 

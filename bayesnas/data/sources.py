@@ -1,4 +1,4 @@
-"""The data sets that are known by name, and the user's own."""
+"""The data sets of classes that are known by name, and class folders."""
 
 import socket
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from bayesnas.data.arrays import read_arrays
 from bayesnas.data.dataset import Augmentation, Source, Split
 from bayesnas.data.ecg import read_ecg
 from bayesnas.data.folder import read_folder, read_imagenet
@@ -62,5 +61,4 @@ SOURCES: dict[str, Callable[[Path, Data], Source]] = {
     "imagenet": read_imagenet,
     "ecg": read_ecg,
     "folder": read_folder,
-    "arrays": read_arrays,
 }

@@ -69,3 +69,14 @@ def uneven_photos(folder):
     photos(folder, 4, (4, 4), {"green": (40, 200, 40)}, suffix="bmp")
     save(noisy(COLOURS["red"], (4, 4), 99), folder / "red/late.jpe", format="JPEG")
     return folder
+
+
+def scenes(folder, count, size=(24, 16), labels=(0, 1, 2, 3)):
+    """Images of four stripes, whose colours say their labels, and the masks."""
+    colours = np.array([(220, 30, 30), (30, 220, 30), (30, 30, 220), (128, 128, 128)], np.uint8)
+    for index in range(count):
+        stripes = np.random.default_rng(index).permutation(4).repeat(size[0] // 4)
+        kinds = np.tile(stripes, (size[1], 1))
+        save(Image.fromarray(colours[kinds]), folder / f"images/{index}.png")
+        save(Image.fromarray(np.array(labels, np.uint8)[kinds]), folder / f"masks/{index}.png")
+    return folder

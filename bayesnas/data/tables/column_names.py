@@ -10,7 +10,10 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from bayesnas.errors import UserError
 
-LISTS = ("inputs", "outputs", "dynamics.test_inputs", "dynamics.test_outputs")
+LISTS = (
+    *("inputs", "outputs", "dynamics.test_inputs", "dynamics.test_outputs"),
+    *("dataset.inputs", "dataset.targets"),
+)
 # A name in quotes, or one that runs to the next comma outside brackets.
 NAME = re.compile(
     r"""\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*(?=,|$)|((?:\([^()]*\)|\[[^][]*\]|[^,])+)"""

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -26,15 +26,32 @@ class TableHeader:
     commented: bool
 
 
-def cells_of(lines: Iterable[str], separator: str) -> Any:
+def cells_of(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
     """A `csv.reader`. A separator of one space stands for any run of spaces and tabs."""
     if separator == " ":
         lines = (line.replace("\t", " ").strip() for line in lines)
-    return csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True)
+    ended = (f"{line}\n" for line in lines)
+    return csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def find_header(file: Path, lines: Sequence[str], names: Sequence[str]) -> TableHeader:
-    """The last line before the numbers that has all of `names`, since a title may have them too."""
+def header_with(lines: Sequence[str], usual: Collection[str]) -> TableHeader | None:
+    """The first line of several cells that has one of the `usual` names, in any letter case."""
+    head = lines[:MOST_LINES]
+    for index in range(len(head)):
+        for reading in _readings(head, index, SEPARATORS):
+            names = [name.casefold() for name in reading.names if name]
+            if len(names) > 1 and any(name in usual for name in names):
+                return reading
+    return None
+
+
+def find_header(
+    file: Path, lines: Sequence[str], names: Sequence[str], words: bool = False
+) -> TableHeader:
+    """The last line before the values that has all of `names`, since a title may have them too.
+
+    The values are numbers or, with `words`, anything.
+    """
     declared = re.fullmatch(r'"?sep=(.)"?[;, ]*', lines[0], re.IGNORECASE)
     wanted, head = set(names), lines[:MOST_LINES]
     seen: list[TableHeader] = []
@@ -43,7 +60,7 @@ def find_header(file: Path, lines: Sequence[str], names: Sequence[str]) -> Table
         for index in range(bool(declared), len(head)):
             if found and index < found.end:
                 continue
-            if found and _has_numbers(head[index], found, names):
+            if found and _has_values(head[index], found, names, words):
                 break
             readings = list(_readings(head, index, separators))
             found = next((x for x in readings if wanted <= set(x.names)), found)
@@ -71,9 +88,11 @@ def _readings(lines: Sequence[str], index: int, separators: str) -> Iterator[Tab
                 )
 
 
-def _has_numbers(line: str, header: TableHeader, names: Sequence[str]) -> bool:
-    cells = zip(header.names, next(cells_of([line], header.separator)), strict=False)
-    return any(name in names and is_numeral(cell) for name, cell in cells)
+def _has_values(line: str, header: TableHeader, names: Sequence[str], words: bool) -> bool:
+    row = zip(header.names, next(cells_of([line], header.separator)), strict=False)
+    cells = [plain_name(cell) for name, cell in row if name in names]
+    filled = len(cells) == len(names) and all(cell and cell not in names for cell in cells)
+    return any(map(is_numeral, cells)) or (words and filled)
 
 
 def _likeness(header: TableHeader, names: Sequence[str]) -> tuple[int, bool, int]:
