@@ -4,6 +4,7 @@ import re
 import sys
 
 from bayesnas.compress.command_settings import CompressCommand
+from bayesnas.data.tables.column_names import with_names_quoted
 from bayesnas.runs.command import main
 
 if __name__ == "__main__":
@@ -11,4 +12,5 @@ if __name__ == "__main__":
     for index, argument in enumerate(sys.argv):
         if re.fullmatch(r"model=\w+([.:]\w+)+", argument):
             sys.argv[index : index + 1] = ["model=own", argument.replace("=", ".name=")]
+    sys.argv[1:] = map(with_names_quoted, sys.argv[1:])
     main("compress", CompressCommand)

@@ -16,9 +16,11 @@ class Model(Checked):
     PREFIX = "model."
 
     kind: str = setting("resnet18", "set by model=NAME")
-    name: str | None = setting(None, "a timm or torchvision name, an import path, or a run folder")
+    name: str | None = setting(
+        None, "its name in timm, torchvision or the Hub; an import path; a folder"
+    )
     weights: str | None = setting(None, "a state dict, as .safetensors or from torch.save")
-    pretrained: bool = setting(True, "without model.weights, fetch timm's or torchvision's")
+    pretrained: bool = setting(True, "without model.weights, fetch the library's")
     arguments: dict[str, Any] | None = setting(None, "keywords for its builder, as '{depth: 3}'")
     mean: list[float] | None = setting(None, "subtracted from each channel; else its usual one")
     std: list[float] | None = setting(None, "divides each channel; else its usual one")
@@ -32,6 +34,13 @@ class Model(Checked):
 class CompressCommand(Calibrated, Cutout, CompressSettings, Command):
     """Make a model smaller, by default to half its MACs. model= takes package.module:name too."""
 
+    ONLY_CLASSES = False
+
+    loss: str = setting(
+        "cross_entropy",
+        "for classes, values or several labels",
+        choices=("cross_entropy", "mse", "bce"),
+    )
     batch_size: int = with_default(Command, "batch_size", 128)
     dense: Dense = field(default_factory=lambda: Dense(epochs=None))
     model: Model = field(default_factory=Model)

@@ -11,6 +11,8 @@ from bayesnas.data.dataset import Dataset, Split
 from bayesnas.data.loader import Loader
 from bayesnas.errors import UserError
 from bayesnas.modules import evaluating
+from bayesnas.task import Batch
+from bayesnas.task.outputs import main_output
 
 SAMPLES = 256
 
@@ -39,6 +41,7 @@ class Probe:
         return self.dataset.train.subset(turns.argsort(stable=True)[:count])
 
     def logits(self, model: nn.Module, split: Split) -> Tensor:
+        """The outputs, with the classes or the values on axis 1."""
         return torch.cat(list(self._outputs(model, split)))
 
     def _outputs(self, model: nn.Module, split: Split) -> Iterator[Tensor]:
@@ -52,9 +55,20 @@ class Probe:
                 raise UserError(
                     f"The model does not fit inputs of shape {tuple(inputs.shape)}: {cause}"
                 ) from error
-            if not isinstance(outputs, Tensor) or outputs.ndim != 2:
-                raise UserError("The model must return one tensor, of shape [batch, classes].")
-            yield outputs.float().cpu()
+            yield self._checked(outputs, inputs).float().cpu()
+
+    def _checked(self, outputs: object, inputs: Tensor) -> Tensor:
+        try:
+            main = main_output(outputs, Batch((inputs,)))
+        except UserError as error:
+            raise UserError(f"The model gives no predictions: {error}.") from error
+        if self.dataset.predicts in ("values", "labels"):
+            return main.reshape(len(main), -1)
+        sides = inputs.shape[2:] if self.dataset.predicts == "masks" else ()
+        if main.ndim < 2 or main.shape[2:] != sides:
+            wanted = ", ".join(["batch", "classes", *map(str, sides)])
+            raise UserError(f"The model must return shape [{wanted}], not {list(main.shape)}.")
+        return main
 
 
 @dataclass(frozen=True)
@@ -73,6 +87,12 @@ class Hits:
         chance = 1 / logits.shape[1]
         error = math.sqrt(chance * (1 - chance) * float((1 / sizes).sum())) / len(sizes)
         return Hits(float(right.mean()), chance, error, len(targets))
+
+    def __str__(self) -> str:
+        return (
+            f"its accuracy is {self.accuracy:.1%} on {self.samples} training samples, averaged "
+            f"over classes, where chance is {self.chance:.1%}"
+        )
 
     @property
     def beat_chance(self) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,31 +12,32 @@ from torch import Tensor, nn
 
 from bayesnas.compress.command_settings import CompressCommand
 from bayesnas.compress.probe import Hits, Probe
-from bayesnas.compress.scaling import Scaling, fitting_scaling, pretrained_scaling
+from bayesnas.compress.scaling import (
+    Scaling,
+    fitting_scaling,
+    gives_standardised,
+    pretrained_scaling,
+    target_scale,
+)
+from bayesnas.compress.starting_point import StartingPoint
 from bayesnas.compress.transfer import Transfer
 from bayesnas.data.dataset import Dataset
 from bayesnas.data.framing import Framing
 from bayesnas.data.load import load_dataset
+from bayesnas.data.masks import for_outputs
 from bayesnas.data.samples import moments
 from bayesnas.errors import UserError
+from bayesnas.models.blueprint import Blueprint
 from bayesnas.models.description import describe_calls, describe_values
-from bayesnas.models.factory import Blueprint, blueprint
+from bayesnas.models.factory import blueprint
+from bayesnas.models.hugging_face import name_outputs, read_image_processor
 from bayesnas.models.weights import load_weights, read_weights, weights_file
-from bayesnas.modules import evaluating
 from bayesnas.predict.trained import TrainedRun
 from bayesnas.runs.folder import ModelPrint
 from bayesnas.runs.origin import data_of_run, inherit_data
+from bayesnas.task.likelihoods import VOID
 
-
-@dataclass(frozen=True)
-class StartingPoint:
-    """The dense model, on the CPU, and the data as it takes them."""
-
-    model: nn.Module
-    dataset: Dataset
-    dense_epochs: int | None  # of training before compression; None for as many as follow it
-    as_given: bool  # whether the dense model stays one that the user has already
-    facts: dict[str, str]  # for the summary
+MOST_COLUMNS = 20  # that the summary names
 
 
 class Sources:
@@ -59,29 +60,60 @@ class Sources:
         classes = self.dataset.classes
         self._trained = weights is not None or plan.trained_classes == len(classes)
         self._transfer = None
-        if self._adapts and plan.trained_classes is not None and wanted.kind != "run":
+        transfers = plan.trained_classes is not None and self.dataset.predicts == "class"
+        if self._adapts and transfers and wanted.kind != "run":
             self._transfer = Transfer(self._model, plan, classes)
         self.model_print = self._model_print()
 
     def starting_point(self, device: torch.device) -> StartingPoint:
         """Fit the inputs' scaling and a new head, on training data. Call it once."""
-        settings, model, dataset = self._settings, self._model, self.dataset
-        if not (self._trained or self._transfer):
-            return StartingPoint(model, self._for_new_weights(), settings.dense.epochs, False, {})
-        if not self._adapts:
-            return StartingPoint(model, dataset, 0, True, {})
+        settings, model = self._settings, self._model.to(device)
+        new = not (self._trained or self._transfer)
+        dataset = self._for_new_weights() if new else self.dataset
+        probe, loss, facts = self._matched(Probe(dataset, settings.batch_size, device))
+        epochs, changed = settings.dense.epochs if new else 0, new
+        if self._adapts and not new:
+            scaling = self._scaling(model, probe)
+            probe, facts["inputs"] = probe.scaled(scaling.mean, scaling.std), scaling.name
+            fitted, changed = self._transfer.adapt(probe) if self._transfer else (0, False)
+            if changed:
+                kept, epochs = len(dataset.classes) - fitted, settings.dense.epochs or 0
+                facts["head"] = f"{kept} classes kept their pretrained rows, {fitted} were fitted"
+            if not fitted and dataset.predicts == "class":
+                _check_better_than_chance(model, probe, scaling)
+        dataset, processor = probe.dataset, None
+        if columns := dataset.columns:
+            facts["columns"] = ", ".join(columns[:MOST_COLUMNS]) + ", ..." * (
+                len(columns) > MOST_COLUMNS
+            )
+        if dataset.predicts == "values" and (new or gives_standardised(model, probe)):
+            dataset = replace(dataset, target_scale=target_scale(dataset))
+            facts["targets"] = "standardised; the exported files give them in their own unit"
+        if settings.model.kind == "hf":
+            processor = read_image_processor(str(settings.model.name))
+            if changed:
+                name_outputs(model.config, dataset.classes)
+        return StartingPoint(model.cpu(), dataset, loss, epochs, not changed, facts, processor)
 
-        probe = Probe(dataset, settings.batch_size, device)
-        scaling = self._scaling(model.to(device), probe)
-        probe, facts = probe.scaled(scaling.mean, scaling.std), {"inputs": scaling.name}
-        fitted, changed = self._transfer.adapt(probe) if self._transfer else (0, False)
-        if changed:
-            kept = len(dataset.classes) - fitted
-            facts["head"] = f"{kept} classes kept their pretrained rows, {fitted} were fitted"
-        if not fitted:
-            _check_better_than_chance(model, probe, scaling)
-        epochs = (settings.dense.epochs or 0) if changed else 0
-        return StartingPoint(model.cpu(), probe.dataset, epochs, not changed, facts)
+    def _matched(self, probe: Probe) -> tuple[Probe, str, dict[str, str]]:
+        """Refuse outputs that do not fit the targets. With masks, they decide classes and loss."""
+        dataset, loss = probe.dataset, self._settings.loss
+        outputs = probe.logits(self._model, probe.first(2)).shape[1]
+        if dataset.predicts != "masks":
+            if outputs != (count := len(dataset.classes)):
+                parts = "classes" if dataset.predicts == "class" else "targets a sample"
+                raise UserError(
+                    f"The model has {outputs} outputs, but the data have {count} {parts}."
+                )
+            return probe, loss, {}
+        dataset, ignored = for_outputs(dataset, outputs)
+        splits = filter(None, (dataset.train, dataset.validation))
+        if outputs == 1 and any(split.targets.eq(VOID).any() for split in splits):
+            raise UserError("A model with one output cannot ignore pixels: give it two.")
+        facts = {"images": f"resized to {dataset.shape[2]} x {dataset.shape[1]} pixels"}
+        if ignored is not None:
+            facts["ignored"] = f"the label {ignored}, as the model has no output for it"
+        return replace(probe, dataset=dataset), "bce" if outputs == 1 else "cross_entropy", facts
 
     def _built(self) -> nn.Module:
         torch.manual_seed(self._settings.seed)
@@ -117,7 +149,7 @@ class Sources:
             return Scaling("as model.mean and model.std say", mean, std)
         if self._plan.mean is not None:
             usual = Scaling("standardised as the model's weights were trained", mean, std)
-        elif mean.ndim > 1:
+        elif mean.ndim > 1 or len(self.dataset.shape) == 1:
             usual = Scaling("each column standardised", mean, std)
         else:
             usual = Scaling("standardised by the data's mean and deviation", mean, std)
@@ -140,7 +172,13 @@ def _dataset(settings: CompressCommand, plan: Blueprint, framing: Framing) -> Da
     if data.name is None:
         raise UserError(f"model={wanted.kind} has no usual data set: give dataset=NAME.")
     dataset = load_dataset(
-        data, settings.data_root, shape=plan.shape, mean=plan.mean, std=plan.std, framing=framing
+        data,
+        settings.data_root,
+        shape=plan.shape,
+        mean=plan.mean,
+        std=plan.std,
+        framing=framing,
+        loss=settings.loss,
     )
     mean = _moment("mean", wanted.mean, dataset.mean)
     return replace(dataset, mean=mean, std=_moment("std", wanted.std, dataset.std))
@@ -160,15 +198,13 @@ def _moment(name: str, given: list[float] | None, usual: Tensor) -> Tensor:
 def _check_better_than_chance(model: nn.Module, probe: Probe, scaling: Scaling) -> None:
     samples, classes = probe.balanced(), probe.dataset.classes
     logits = probe.logits(model, samples)
-    _check_outputs(logits.shape[1], len(classes))
     if not logits.isfinite().all():
         raise UserError("The model's outputs are not finite: check its weights for NaNs.")
     if not (hits := Hits.of(logits, samples.targets)).beat_chance:
         order = ", ".join(classes[:5]) + (", ..." if len(classes) > 5 else "")
         raise UserError(
-            f"The dense model is no better than chance, so it cannot teach: its accuracy is "
-            f"{hits.accuracy:.1%} on {hits.samples} training samples, averaged over classes, where "
-            f"chance is {hits.chance:.1%} (inputs: {scaling.name}). Check that its weights were "
+            f"The dense model is no better than chance, so it cannot teach: {hits} "
+            f"(inputs: {scaling.name}). Check that its weights were "
             f"trained on these classes, in this order ({order}), or give the model.mean and "
             "model.std that they were trained with."
         )
@@ -201,14 +237,3 @@ def _trained_cells(settings: CompressCommand) -> Blueprint:
     settings.data_root = settings.data_root or root
     shape = run.architecture.network.input_shape
     return Blueprint(lambda *_: run.network(), shape, run.mean, run.std, len(run.classes))
-
-
-@torch.no_grad()
-def check_classes(model: nn.Module, inputs: Tensor, classes: int) -> None:
-    with evaluating(model):
-        _check_outputs(model(inputs[:1]).shape[1], classes)
-
-
-def _check_outputs(outputs: int, classes: int) -> None:
-    if outputs != classes:
-        raise UserError(f"The model has {outputs} outputs, but the data have {classes} classes.")

@@ -1,9 +1,6 @@
 """The networks that can be compressed, by name."""
 
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import partial
 from typing import Any
@@ -12,28 +9,13 @@ from torch import nn
 
 from bayesnas.errors import UserError
 from bayesnas.models import resnet
+from bayesnas.models.blueprint import Blueprint, Shape, building
+from bayesnas.models.hugging_face import image_blueprint
 from bayesnas.models.known_classes import Names, imagenet_names
 from bayesnas.models.lenet import lenet5, lenet300
 
-Shape = tuple[int, ...]
 IMAGENET_CLASSES = 1000
 RESNET_AXES = {"resnet18": 2, "resnet20": 2, "resnet56": 2, "resnet33": 1}
-
-
-@dataclass
-class Blueprint:
-    """`build` takes a sample's shape and the number of classes.
-
-    The rest is what the network expects of its data; where it is None, the data decide.
-    """
-
-    build: Callable[[Shape, int], nn.Module]
-    shape: Shape | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    trained_classes: int | None = None  # with this many, no part of it is untrained
-    framing: dict[str, Any] = field(default_factory=dict)  # the fields of a `Framing`
-    class_names: Callable[[], Names] = list  # those of the pretrained head
 
 
 def blueprint(
@@ -46,13 +28,15 @@ def blueprint(
         return _timm(str(name), arguments, pretrained, side)
     if kind == "torchvision":
         return _torchvision(str(name), arguments, pretrained, side)
+    if kind == "hf":
+        return image_blueprint(name, arguments, pretrained, side)
     if kind == "own":
         return _own(str(name), arguments)
     if name:
-        raise UserError("model.name goes with model=timm, torchvision, own or run: add one.")
+        raise UserError("model.name goes with model=timm, torchvision, hf, own or run: add one.")
 
     def build(shape: Shape, classes: int) -> nn.Module:
-        with _building(kind):
+        with building(kind):
             if kind not in RESNET_AXES:
                 return {"lenet300": lenet300, "lenet5": lenet5}[kind](shape, classes, **arguments)
             if len(shape) != 1 + RESNET_AXES[kind]:
@@ -67,12 +51,12 @@ def _timm(name: str, arguments: dict[str, Any], pretrained: bool, side: int | No
     import timm
 
     _check_known("timm", name.partition(".")[0], timm.list_models())
-    with _building(name):
+    with building(name):
         usual: Any = timm.models.get_pretrained_cfg(name)
 
     def build(shape: Shape, classes: int) -> nn.Module:
         sized: dict[str, Any] = {"img_size": shape[1]} if usual.fixed_input_size and side else {}
-        with _building(name):
+        with building(name):
             return timm.create_model(name, pretrained, num_classes=classes, **sized | arguments)
 
     shape = (3, side, side) if side else tuple(usual.input_size)
@@ -99,7 +83,7 @@ def _torchvision(
     usual = weights.transforms()
 
     def build(shape: Shape, classes: int) -> nn.Module:
-        with _building(name):
+        with building(name):
             if not pretrained:
                 return models.get_model(name, num_classes=classes, **arguments)
             model = models.get_model(name, weights=weights, **arguments)
@@ -127,7 +111,7 @@ def _torchvision(
 
 def _own(path: str, arguments: dict[str, Any]) -> Blueprint:
     def build(shape: Shape, classes: int) -> nn.Module:
-        with _building(path):
+        with building(path):
             model = pkgutil.resolve_name(path)(**arguments)
         if not isinstance(model, nn.Module):
             raise UserError(f"{path} gives a {type(model).__name__}, not a torch.nn.Module.")
@@ -141,15 +125,3 @@ def _check_known(library: str, name: str, names: list[str]) -> None:
         close = get_close_matches(name, names, n=1)
         advice = f": did you mean {close[0]}?" if close else "."
         raise UserError(f"{library} has no model {name}{advice}")
-
-
-@contextmanager
-def _building(name: str) -> Iterator[None]:
-    """A builder is other people's code, and may download: any failure is the user's to see."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"Cannot build {name}: {type(error).__name__}: {cause}") from error

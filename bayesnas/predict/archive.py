@@ -2,7 +2,8 @@
 
 `torch.export.load` unpickles weights, constants and sample inputs, evaluates size expressions
 and guards as Python, calls any name under `torch`, and loads compiled libraries. So it is not
-used: only JSON and raw tensor bytes are read here.
+used: only JSON and raw tensor bytes are read here. A run's saved form cannot take its place, as
+that needs an instance of the model's class, and so the user's code.
 """
 
 import json
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from bayesnas.data.framing import Framing
+from bayesnas.data.metrics import MAIN
 from bayesnas.errors import UserError
 from bayesnas.predict.program import ENUMS, Json, Program, Unsafe
 from bayesnas.runs.export import ABOUT, ABOUT_FORMAT, PREPARATION
@@ -33,7 +35,8 @@ DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, Typ
 
 @dataclass(frozen=True)
 class Exported:
-    """`model` takes `values` as a `Dataset` has them, in batches of `shape`, and gives logits.
+    """`model` takes `values` as a `Dataset` has them, in batches of `shape`, and gives logits,
+    or whatever else it `predicts`.
 
     `parameters` has the name in `model` of each of the exported network's parameters.
     """
@@ -45,6 +48,8 @@ class Exported:
     framing: Framing
     data_fingerprint: str
     parameters: dict[str, str]
+    predicts: str = "class"
+    columns: tuple[str, ...] = ()
 
 
 def load_model(path: str | Path) -> Exported:
@@ -90,8 +95,10 @@ def _read(members: _Members) -> Exported:
     about, program = members.json(f"extra/{ABOUT}"), members.json("models/model.json")
     if (about["format"], program["schema_version"]["major"]) != (ABOUT_FORMAT, SCHEMA):
         raise UserError("has a format that this release cannot read: upgrade BayesNAS")
-    if about["values"] not in PREPARATION:
-        raise ValueError(f"it takes values of the unknown kind {about['values']}")
+    if about["values"] == "text":
+        raise UserError("takes tokens: give predict the run's folder, which has the tokenizer")
+    if about["values"] not in PREPARATION or about.get("predicts", "class") not in MAIN:
+        raise ValueError("it takes or gives values of an unknown kind")
     stored = {name: tensor for kind in TENSOR_FOLDERS for name, tensor in _tensors(members, kind)}
     module, inputs, parameters = program["graph_module"], [], {}
     tensors: dict[str, Tensor] = {}
@@ -112,6 +119,8 @@ def _read(members: _Members) -> Exported:
         Framing(**about.get("framing", {})),
         about["data_fingerprint"],
         parameters,
+        about.get("predicts", "class"),
+        tuple(str(name) for name in about.get("columns", ())),
     )
 
 

@@ -36,7 +36,8 @@ def execute(
 
     def summary_of(result: Result) -> Summary:
         summary = summarise(result)
-        summary.verdict = str(Verdict(**result["verdict"])) if result.get("verdict") else ""
+        if result.get("verdict"):
+            summary.verdict.insert(0, str(Verdict(**result["verdict"])))
         summary.facts["time"] = str(timedelta(seconds=round(result["seconds"])))
         return summary
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from bayesnas.errors import UserError
 from bayesnas.runs.config import StoredRun, as_config, difference, identity
@@ -83,6 +85,23 @@ class RunFolder:
             partial.unlink(missing_ok=True)
             raise UserError(
                 f"Cannot write {self.path / name}: {error.strerror}. "
+                "Once that is mended, the same command resumes the run."
+            ) from error
+
+    def write_folder(self, name: str, *writers: Callable[[Path], object]) -> None:
+        """Each of `writers` puts files into a folder, which gets its name once it is complete."""
+        partial = self.path / f".{name}.partial"
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            for write in writers:
+                write(partial)
+            shutil.rmtree(self.path / name, ignore_errors=True)  # an interrupted run's
+            partial.replace(self.path / name)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            cause = getattr(error, "strerror", None) or error
+            raise UserError(
+                f"Cannot write {self.path / name}: {cause}. "
                 "Once that is mended, the same command resumes the run."
             ) from error
 

@@ -3,7 +3,8 @@
 import base64
 import io
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +29,14 @@ def render_report(
     folder: RunFolder, summary: Summary, history: dict[str, bytes] | None = None
 ) -> bytes:
     """`history` is `draw_history(folder)`, if that is at hand."""
-    pictures = {title: _png(draw()) for title, draw in summary.figures.items()}
-    pictures |= draw_history(folder) if history is None else history
+    figures = {title: _png(draw()) for title, draw in summary.figures.items()}
     template = (Path(__file__).parent / "report.html.jinja").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True).render(
         command=folder.config["command"],
         summary=summary,
-        pictures={title: base64.b64encode(png).decode() for title, png in pictures.items()},
+        figures=_encoded(figures),
+        history=_encoded(draw_history(folder) if history is None else history),
+        is_numeric=_is_numeric,
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
     )
     return page.encode(errors="replace")
@@ -50,6 +52,15 @@ def draw_history(folder: RunFolder) -> dict[str, bytes]:
     curves = {tag: {e.step: e.value for e in events.Scalars(tag)} for tag in tags["scalars"]}
     pictures = {tag: events.Images(tag)[-1].encoded_image_string for tag in tags["images"]}
     return pictures | {title: _png(figure) for title, figure in _charts(curves)}
+
+
+def _encoded(pictures: dict[str, bytes]) -> dict[str, str]:
+    return {title: base64.b64encode(png).decode() for title, png in pictures.items()}
+
+
+def _is_numeric(rows: Sequence[Sequence[str]], column: int) -> bool:
+    """A column of figures is aligned on the right. Its first few cells show what it is."""
+    return any(re.fullmatch(r"-?\d[\d.,]*(e[-+]\d+)?%?", row[column]) for row in rows[1:5])
 
 
 def _charts(curves: Curves) -> Iterator[tuple[str, Figure]]:

@@ -11,6 +11,8 @@ from bayesnas.settings import Checked, setting
 class Command(Checked):
     """What a command needs beyond its pipeline's Python function."""
 
+    ONLY_CLASSES = True
+
     dataset: Data = field(default_factory=Data)
     batch_size: int = setting(64, "samples a step, over all devices", least=2)
     data_root: str | None = setting(None, "where data lie; else $BAYESNAS_DATA, else the cache")
@@ -18,5 +20,14 @@ class Command(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.ONLY_CLASSES:
+            return
         if (loss := getattr(self, "loss", "cross_entropy")) != "cross_entropy":
-            raise UserError(f"loss={loss} is for the Python API: a command's data have classes.")
+            raise UserError(
+                f"loss={loss} is for the Python API and bayesnas.compress: this command classifies."
+            )
+        if self.dataset.name in ("text", "masks", "table"):
+            raise UserError(
+                f"dataset={self.dataset.name} is for bayesnas.compress: this command classifies "
+                "images."
+            )

@@ -9,18 +9,21 @@ from typing import Any
 class Summary:
     """`facts` are names with values. Each of `tables` has a title, and its header as first row.
 
-    `figures` draw matplotlib figures, which only the report shows.
+    `verdict` has the sentences that it opens with. Only the report shows `figures`, which draw
+    matplotlib figures, and `layers`, the tables with a row for each layer.
     """
 
     facts: dict[str, str]
     next_step: str
     tables: dict[str, Sequence[Sequence[str]]] = field(default_factory=dict)
     figures: dict[str, Callable[[], Any]] = field(default_factory=dict)
-    verdict: str = ""
+    verdict: list[str] = field(default_factory=list)
+    layers: dict[str, Sequence[Sequence[str]]] = field(default_factory=dict)
 
     def __str__(self) -> str:
         blocks = [f"{title}\n{_aligned(rows)}" for title, rows in self.tables.items()]
-        parts = [self.verdict, *blocks, _aligned(list(self.facts.items())), self.next_step]
+        facts = _aligned(list(self.facts.items()))
+        parts = ["\n".join(self.verdict), *blocks, facts, self.next_step]
         return "\n" + "\n\n".join(filter(None, parts))
 
 

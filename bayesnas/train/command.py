@@ -19,6 +19,7 @@ from bayesnas.runs.export import export_model
 from bayesnas.runs.folder import ModelPrint, RunFolder
 from bayesnas.runs.origin import inherit_data
 from bayesnas.runs.summary import Summary
+from bayesnas.saving import save
 from bayesnas.train.pipeline import CellTraining
 from bayesnas.train.recipes import MOBILE
 from bayesnas.train.settings import TrainCommand
@@ -59,6 +60,7 @@ def run(settings: TrainCommand) -> None:
 
     def store(result: Result) -> Result:
         folder.write("architecture.json", trainer.architecture.to_json().encode())
+        save(trainer.model, folder.path)
         folder.write("model.pt2", export_model(trainer.model, dataset))
         return result
 

@@ -17,5 +17,16 @@ class Moody(nn.Sequential):
         return super().forward(x * (2 if x.sum() > 0 else 1))
 
 
+def regressor(inputs=4, outputs=1):
+    return nn.Sequential(nn.Linear(inputs, 32), nn.ReLU(), nn.Linear(32, outputs))
+
+
+def segmenter(outputs=3):
+    return nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU(), nn.Upsample(scale_factor=2)),
+        nn.Conv2d(16, outputs, 1),
+    )
+
+
 def solid():
     return nn.Sequential(nn.Conv2d(1, 10, 8), nn.Flatten())
