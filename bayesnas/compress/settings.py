@@ -7,6 +7,7 @@ from bayesnas.errors import UserError
 from bayesnas.settings import Checked, Pruning, setting, with_default
 
 DEFAULT_MACS = 0.5
+USUAL_MULTIPLE = 8
 USUAL_EPOCHS, LEAST_STEPS = 10, 300
 
 

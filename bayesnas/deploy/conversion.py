@@ -45,8 +45,25 @@ def to_onnx(
     model = converted.model_proto
     _name_axes(model.graph, inputs)
     _name_nodes(model.graph)
+    _keep_sums_apart(model.graph)
     onnx.helper.set_model_props(model, {ABOUT: json.dumps({"format": ABOUT_FORMAT, **about})})
     return model
+
+
+def file_of(graph: onnx.GraphProto) -> bytes:
+    opsets = [onnx.helper.make_opsetid("", OPSET)]
+    return onnx.helper.make_model_gen_version(graph, opset_imports=opsets).SerializeToString()
+
+
+def _keep_sums_apart(graph: onnx.GraphProto) -> None:
+    """onnxruntime fuses a residual `Add` and a layer norm into a kernel that takes ten times as
+    long on a CPU as the two did. It leaves the equivalent `Sum` alone.
+    """
+    normalised = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
+    biases = {weight.name for weight in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Add" and node.output[0] in normalised and biases.isdisjoint(node.input):
+            node.op_type = "Sum"
 
 
 def _name_axes(graph: onnx.GraphProto, inputs: Mapping[str, Shape]) -> None:

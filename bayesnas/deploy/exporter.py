@@ -18,10 +18,12 @@ from bayesnas.deploy.portable import on_cpu, plain_layers, portable
 from bayesnas.deploy.result import ExportResult
 from bayesnas.deploy.runtime import OnnxModule
 from bayesnas.errors import UserError
+from bayesnas.graph.latency import milliseconds
 from bayesnas.modules import check_module
 from bayesnas.task import Batch, Batches, Loss, Task, task_for
 from bayesnas.task.batch import check_batches
 
+NOTICEABLE_MS = 0.5
 PIECE = 8  # samples that run at once, so that memory does not grow with the loader's batches
 
 
@@ -60,7 +62,7 @@ def export_bytes(
     about: Mapping[str, Any] | None = None,
     any_size: bool = True,
     samples: int = 128,
-    tolerance: float = 0.02,
+    tolerance: float = 0.03,
 ) -> tuple[bytes, ExportResult]:
     """The content of a file in the `format` "onnx" or "pt2", and what running it showed.
 
@@ -97,6 +99,7 @@ def export_bytes(
                 built.notes.append("No layer can be int8 within the tolerance.")
             else:
                 content, file = int8, OnnxModule(int8)
+                built.notes += _if_slower(file, built.module, task.for_inference(drawn[0]))
         scored = drawn if held_out is None else _pieces(held_out, built, scoring, float("inf"))
         found = compare(file, model, scored, scoring)
     return content, ExportResult(
@@ -109,6 +112,13 @@ def export_bytes(
         float_layers=float_layers,
         notes=built.notes,
     )
+
+
+def _if_slower(int8: nn.Module, in_float: nn.Module, call: Batch) -> list[str]:
+    after, before = milliseconds([int8, in_float], call)
+    if after < before + NOTICEABLE_MS:
+        return []
+    return [f"int8 is slower here: {after:.1f} ms a batch, against {before:.1f} in floating point."]
 
 
 def _described(

@@ -7,21 +7,25 @@ transformer's outliers vary too much for a fixed one.
 
 import tempfile
 from collections.abc import Collection, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization.onnx_model import ONNXModel
 
+from bayesnas.deploy.conversion import file_of
 from bayesnas.deploy.quiet import quiet
+from bayesnas.deploy.runtime import open_session
 from bayesnas.errors import UserError, first_line
 from bayesnas.task import Batch
 
 Feed = dict[str, Any]
 STATIC, DYNAMIC = ("Conv",), ("MatMul", "Gather", "LSTM")
 BETWEEN_CONVOLUTIONS = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Resize")
-REDUCE, AVERAGE = False, True
 
 
 class Quantiser:
@@ -31,6 +35,7 @@ class Quantiser:
         self.model = onnx.load_from_string(content)
         editor = ONNXModel(self.model)
         editor.replace_gemm_with_matmul()  # as the quantiser would, under other names
+        _fold_transposes(self.model.graph)
         editor.remove_unused_constant()
         graph = self.model.graph
         del graph.value_info[:]  # the weights that were transposed have other shapes now
@@ -51,7 +56,7 @@ class Quantiser:
         chosen = {name: node for name, (node, _) in self.layers.items() if name not in in_float}
         static = self._with_joins([n for n, node in chosen.items() if node.op_type in STATIC])
         dynamic = [name for name, node in chosen.items() if node.op_type in DYNAMIC]
-        weights = {"per_channel": True, "reduce_range": REDUCE}
+        weights = {"per_channel": True, "reduce_range": _saturates()}
         with tempfile.TemporaryDirectory() as folder, quiet():
             onnx.save(self.model, file := Path(folder, "model.onnx"))
             try:
@@ -63,7 +68,6 @@ class Quantiser:
                         op_types_to_quantize=[*STATIC, *BETWEEN_CONVOLUTIONS],
                         nodes_to_quantize=static,
                         activation_type=quantization.QuantType.QUInt8,
-                        extra_options={"CalibMovingAverage": AVERAGE},
                         **weights,
                     )
                 if dynamic:
@@ -90,6 +94,31 @@ class Quantiser:
             if node.name in names or (joins and rounded.intersection(data)):
                 rounded.update(node.output)
         return names
+
+
+def _fold_transposes(graph: onnx.GraphProto) -> None:
+    """A language model's head reads the embeddings transposed, and so would stay in float."""
+    weights = {x.name: x for x in graph.initializer}
+    for node in [x for x in graph.node if x.op_type == "Transpose" and x.input[0] in weights]:
+        order = node.attribute[0].ints if node.attribute else None
+        values = numpy_helper.to_array(weights[node.input[0]]).transpose(order)
+        graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
+        graph.node.remove(node)
+
+
+@cache
+def _saturates() -> bool:
+    """Without VNNI, x86 adds two products in 16 bits, and weights must make do with 7."""
+    inputs, weight = np.full((4, 64), 255, np.uint8), np.full((64, 64), 127, np.int8)
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger", ["x", "w"], ["y"])],
+        "trial",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.UINT8, inputs.shape)],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.INT32, None)],
+        [numpy_helper.from_array(weight, "w")],
+    )
+    (sums,) = open_session(file_of(graph)).run(None, {"x": inputs})
+    return not np.array_equal(sums, inputs.astype(np.int32) @ weight)
 
 
 class _Reader(quantization.CalibrationDataReader):

@@ -5,11 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from bayesnas.bayes.budget import resolve
 from bayesnas.engine.hardware import Hardware
 from bayesnas.graph.latency import milliseconds
 from bayesnas.task import Batch
 
 MARGIN = 1.02  # so that a second measurement is under the budget too
+# Where timing is dear, it waits for this fall in the estimate, or until the budget is this near.
+FALL, NEAR = 0.7, 0.8
+REPEATS = 3  # of each such timing, since a wrong one costs another network
 
 
 class Latency:
@@ -29,8 +33,13 @@ class Latency:
         least: Tensor,
         inputs: Batch,
         hardware: Hardware,
+        sparing_for: float | None = None,
     ) -> None:
-        """`present` gives the groups that are alive, and `build` the network of some groups."""
+        """`present` gives the groups that are alive, and `build` the network of some groups.
+
+        If `build` is slow, `sparing_for` a budget times only the networks that matter to it.
+        """
+        self._budget, self._repeats = sparing_for, 1 if sparing_for is None else REPEATS
         self._work, self._present, self._build = work, present, build
         self._reference, self._inputs, self._hardware = dense, inputs, hardware
         self.dense, least_time = self._timed(least)
@@ -38,16 +47,27 @@ class Latency:
         self._timed_groups, self._now = present().clone(), (float(work(present())), self.dense)
 
     def __call__(self, alive: Tensor) -> float:
-        if not (present := self._present()).equal(self._timed_groups):
+        if not (present := self._present()).equal(self._timed_groups) and self._due(present):
             reference, own = self._timed(present)
             self._timed_groups = present.clone()
             self._now = float(self._work(present)), MARGIN * self.dense * own / reference
+        return self._estimate(alive)
+
+    def _due(self, present: Tensor) -> bool:
+        if self._budget is None:
+            return True
+        near = resolve(self._budget, self.dense) / NEAR
+        return self._estimate(present) <= max(FALL * self._now[1], near)
+
+    def _estimate(self, alive: Tensor) -> float:
         (least_work, least_time), (work, time) = self._least, self._now
         share = (float(self._work(alive)) - least_work) / max(work - least_work, 1)
         return least_time + share * max(time - least_time, 0)
 
     def _timed(self, alive: Tensor) -> list[float]:
         with self._hardware.autocast():
-            times = torch.tensor(milliseconds([self._reference, self._build(alive)], self._inputs))
+            models = [self._reference, self._build(alive)]
+            rounds = [milliseconds(models, self._inputs) for _ in range(self._repeats)]
+        times = torch.tensor(rounds).amin(0)
         self._hardware.share([times])
         return times.tolist()
