@@ -4,6 +4,8 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
+from inspect import signature
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,10 @@ def export(
 
     print(export(model, loader, "small.onnx", quantize="int8"))
     """
+    known = signature(export_bytes).parameters
+    for name in keywords.keys() - known.keys():
+        close = "".join(f": did you mean {x}?" for x in get_close_matches(name, known, n=1))
+        raise UserError(f"{name} is not a keyword{close or '.'}")
     file = Path(path).expanduser()
     if not file.parent.is_dir() or file.is_dir():
         cause = "it is a folder" if file.is_dir() else f"there is no folder {file.parent}"
@@ -83,6 +89,10 @@ def export_bytes(
         model = portable(model)
         task, loaded = _read(model, batches, loss)
         scoring, held_out = (task, None) if validation is None else _read(model, validation, loss)
+        if classes is not None and task.classes not in (None, len(classes)):
+            raise UserError(
+                f"classes has {len(classes)} names, but the model has {task.classes} classes."
+            )
         first = next(loaded)
         lone = "logits" if has_logits(task) or "classes" in about else "outputs"
         call = task.for_inference(first)
@@ -102,6 +112,11 @@ def export_bytes(
                 built.notes += _if_slower(file, built.module, task.for_inference(drawn[0]))
         scored = drawn if held_out is None else _pieces(held_out, built, scoring, float("inf"))
         found = compare(file, model, scored, scoring)
+    if quantize and found.divergence > tolerance:
+        built.notes.append(
+            "int8 harms these samples more than those that calibrated it: "
+            "give more samples, or a lower tolerance."
+        )
     return content, ExportResult(
         format,
         quantize,

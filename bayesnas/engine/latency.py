@@ -14,6 +14,7 @@ MARGIN = 1.02  # so that a second measurement is under the budget too
 # Where timing is dear, it waits for this fall in the estimate, or until the budget is this near.
 FALL, NEAR = 0.7, 0.8
 REPEATS = 3  # of each such timing, since a wrong one costs another network
+WIDER_MARGIN = 1.04  # what is timed then runs outside this process, with other threads and memory
 
 
 class Latency:
@@ -39,7 +40,8 @@ class Latency:
 
         If `build` is slow, `sparing_for` a budget times only the networks that matter to it.
         """
-        self._budget, self._repeats = sparing_for, 1 if sparing_for is None else REPEATS
+        self._budget = sparing_for
+        self._repeats, self._margin = (REPEATS, WIDER_MARGIN) if sparing_for else (1, MARGIN)
         self._work, self._present, self._build = work, present, build
         self._reference, self._inputs, self._hardware = dense, inputs, hardware
         self.dense, least_time = self._timed(least)
@@ -50,7 +52,7 @@ class Latency:
         if not (present := self._present()).equal(self._timed_groups) and self._due(present):
             reference, own = self._timed(present)
             self._timed_groups = present.clone()
-            self._now = float(self._work(present)), MARGIN * self.dense * own / reference
+            self._now = float(self._work(present)), self._margin * self.dense * own / reference
         return self._estimate(alive)
 
     def _due(self, present: Tensor) -> bool:
