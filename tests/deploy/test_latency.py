@@ -1,10 +1,13 @@
 import pytest
 
 from bayesnas.compress import Budget, compress
+from bayesnas.compress.latency_limit import width_multiple
+from bayesnas.compress.settings import CompressSettings
 from bayesnas.deploy import speed
 from bayesnas.engine import latency
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs
+from bayesnas.surgery.prunable import Prunable
 from tests.deploy.networks import cnn, images
 
 
@@ -45,3 +48,10 @@ def test_widths_follow_the_kernels_block(block, convolutional, quantize, monkeyp
 def test_int8_needs_onnx():
     with pytest.raises(UserError, match="set onnx=true"):
         compress(cnn(), images(), quantize="int8")
+
+
+def test_the_multiple_is_measured_only_for_onnx_and_unless_it_is_set(monkeypatch):
+    monkeypatch.setattr(speed, "fastest_multiple", lambda convolutional, *_: 32 * convolutional)
+    network = Prunable(cnn(), images()[0][0])
+    for onnx, given, used in (True, None, 32), (True, 4, 4), (False, None, 8):
+        assert width_multiple(network, CompressSettings(onnx=onnx, multiple=given)) == used
