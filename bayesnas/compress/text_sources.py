@@ -51,6 +51,7 @@ class TextSources:
             new = [] if wanted.weights else list(self._model.state_dict())
             if wanted.weights:
                 load_weights(self._model, read_weights(wanted.weights), wanted.weights)
+        hub.drop_unused_inputs(self._tokenizer, self._model)
         # Random weights are left out, as their last bits depend on the processor.
         given = {key: x for key, x in self._model.state_dict().items() if key not in new}
         self.model_print = ModelPrint(hashlib.sha256(weights_file(given)).hexdigest())

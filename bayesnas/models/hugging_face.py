@@ -1,5 +1,6 @@
 """Hugging Face models, by their name on the Hub or their folder. No code of theirs is ever run."""
 
+import inspect
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,6 +50,13 @@ def read_tokenizer(name: str, config: Any) -> Any:
     if (most := getattr(config, "max_position_embeddings", 0)) > 0:
         tokenizer.model_max_length = min(tokenizer.model_max_length, most)
     return tokenizer
+
+
+def drop_unused_inputs(tokenizer: Any, model: nn.Module) -> None:
+    """Or an exported file would ask for them. `init_kwargs` is what the tokenizer saves."""
+    taken = inspect.signature(model.forward).parameters
+    names = [name for name in tokenizer.model_input_names if name in taken]
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
 
 
 def read_image_processor(name: str) -> Any:

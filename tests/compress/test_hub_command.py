@@ -57,6 +57,7 @@ def test_a_text_classifier_ends_as_an_int8_file_beside_the_dense_models_own(fini
     assert min(x["test_accuracy"] for x in (result, file, dense, dense["onnx"])) > 0.9
     assert file["quantize"] == dense["onnx"]["quantize"] == "int8"
     assert file["latency_ms"] > 0 and dense["onnx"]["latency_ms"] > 0
+    assert list(file["inputs"]) == ["input_ids", "attention_mask"]
     texts = ["the film is very good", "a dull plot"]
     tokens = hf.AutoTokenizer.from_pretrained(run / "dense")(texts, padding=True)
     (logits,) = onnxruntime.InferenceSession(run / "model.onnx").run(None, dict(tokens))

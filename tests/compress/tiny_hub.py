@@ -35,7 +35,10 @@ def tokenizer():
     words = tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[UNK]")
     splitter = tokenizers.Tokenizer(words)
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return hf.PreTrainedTokenizerFast(tokenizer_object=splitter, pad_token="[PAD]")
+    names = ["input_ids", "token_type_ids", "attention_mask"]  # BERT's, which DistilBERT shares
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=splitter, pad_token="[PAD]", model_input_names=names
+    )
 
 
 def trained(model, folder, batch, steps=40):
