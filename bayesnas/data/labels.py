@@ -11,6 +11,8 @@ from bayesnas.errors import UserError
 
 MAX_CLASSES = 100_000
 FEW_CLASSES = 20  # this many values are classes, whatever they measure
+NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?(e[-+]?[0-9]+)?")
+NO_LABEL = re.compile(r"[nN]/[aA]|#[A-Z/0]+[!?]")  # a spreadsheet's errors too
 
 
 def read_labels(member: Member, count: int) -> tuple[list[str], np.ndarray]:
@@ -38,20 +40,26 @@ def read_labels(member: Member, count: int) -> tuple[list[str], np.ndarray]:
 
 
 def name_labels(cells: np.ndarray, where: str) -> tuple[list[str], np.ndarray]:
-    """As `read_labels`, for a column of a table. Letter case does not count, nor `.0`."""
-    spellings, indices = np.unique(cells, return_inverse=True)
+    """As `read_labels`, for a column of a table. A class has the commonest of its spellings."""
+    spellings, indices, counts = np.unique(cells, return_inverse=True, return_counts=True)
     names = [" ".join(unicodedata.normalize("NFC", name).split()) for name in spellings]
-    keys: list[Any] = [name.casefold() for name in names]
-    if all(re.fullmatch(r"[-+]?\d+([.,]\d+)?", name) for name in names):
-        if odd := [name for name in names if not re.fullmatch(r"[-+]?\d+([.,]0{1,2})?", name)]:
+    keys: list[Any] = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names]
+    numeric = np.array([bool(NUMBER.fullmatch(key)) for key in keys])
+    mostly_numbers = counts[numeric].sum() > len(cells) / 2
+    for name, is_number, count in zip(names, numeric, counts, strict=True):
+        if NO_LABEL.fullmatch(name) or (mostly_numbers and not is_number and count == 1):
+            raise UserError(f"{where} has {name[:40]!r} among its labels: mend or drop that row.")
+    if numeric.all():
+        keys = [float(key.replace(",", ".")) for key in keys]
+        if odd := [key for key in keys if not key.is_integer()]:
             raise UserError(
                 f"{where} has the label {odd[0]}: labels are whole numbers or names. For "
                 "regression, compress with loss=mse."
             )
-        keys = [int(re.split("[.,]", name)[0]) for name in names]
-        names = list(map(str, keys))
-    _, first, merged = np.unique(keys, return_index=True, return_inverse=True)
-    return [names[index] for index in first], merged[indices]
+        names = [str(int(key)) for key in keys]
+    _, merged = np.unique(keys, return_inverse=True)
+    commonest = {merged[index]: names[index] for index in counts.argsort(stable=True)}
+    return [commonest[number] for number in sorted(commonest)], merged[indices]
 
 
 def rows_for(classes: list[str], outputs: list[str]) -> list[int] | None:

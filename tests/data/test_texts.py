@@ -26,7 +26,7 @@ def read(file, content, **settings):
     [
         'text,label\n"""Great"", he said",1\n"dull; label, slow",0\n',
         'text\tlabel\n"Great", he said\t1\ndull; label, slow\t0\n',
-        'text\tlabel\n"""Great"", he said"\t1.0\ndull; label, slow\t0.0',
+        'text\tlabel\n"""Great"", he said"\t1.0\ndull; label, slow\t0.000e+00',
         '\ufeffMy films\r\n\r\n;Label;Review\r\n0;1;"""Great"", he said"\r\n;;\r\n'
         '1;0;"dull; label, slow"\r\n',
     ],
@@ -36,9 +36,9 @@ def test_tables_as_programs_save_them_read_alike(content, tmp_path):
 
 
 def test_a_text_may_span_lines_and_labels_differ_in_case(tmp_path):
-    content = 'mood,remark,by\nGood,"one\ntwo",x\ngood ,three,y\nbad,four,z\n'
+    content = 'mood,remark,by\nGood,"one\ntwo",x\ngood. ,three,y\nbad,four,z\nGood,five,x\n'
     found = read(tmp_path / "a.csv", content, inputs=["remark"], targets=["mood"])
-    assert found == (["one\ntwo", "three", "four"], ["Good", "Good", "bad"])
+    assert found == (["one\ntwo", "three", "four", "five"], ["Good", "Good", "bad", "Good"])
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,8 @@ def test_a_text_may_span_lines_and_labels_differ_in_case(tmp_path):
         ("text,label\nfine,1\ndull, slow,0\n", "line 3: there are 3 cells"),
         ('text,label\n"fine,1\nit is "dull,0\nok,1\n', "from line 2 on"),
         ("text,label\nfine,\ndull,0\n", "line 2, column label: the value is missing"),
+        ("text,label\nfine,good\ndull,#REF!\n", "'#REF!' among its labels"),
+        ("text,label\nfine,1\ndull,0\nslow,about 0\n", "'about 0' among its labels"),
         ("text,label\nfine,0.5\ndull,0\n", "compress with loss=mse"),
     ],
 )
