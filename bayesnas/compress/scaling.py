@@ -17,7 +17,7 @@ from bayesnas.task.likelihoods import VOID
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 # Inputs that are too large can leave every guess right. This makes their huge logits costly.
 SMOOTHING = 0.02
-MASKS = 16  # in place of `SAMPLES`, as each has many pixels
+MASKS = 24  # in place of `SAMPLES`, as each has many pixels
 
 
 class Scaling(NamedTuple):
@@ -133,6 +133,9 @@ def _common(dataset: Dataset) -> Iterator[Scaling]:
     yield scaling("from -1 to 1", white / 2, white / 2)
     if dataset.shape[0] == len(IMAGENET[0]):
         yield scaling("standardised as for ImageNet", *white * torch.tensor(IMAGENET))
+    if dataset.predicts != "class":  # a stopped classifier's run must choose as it did
+        alike = white * torch.tensor(IMAGENET).mean(1)
+        yield scaling("standardised as for ImageNet, all channels alike", *alike)
 
 
 def _standardised(dataset: Dataset) -> Scaling:

@@ -57,6 +57,9 @@ def about(dataset: Dataset) -> dict[str, Any]:
     described: dict[str, Any] = {"classes": dataset.classes, "predicts": dataset.predicts}
     described |= {"columns": list(dataset.columns)} if dataset.columns else {}
     if dataset.corpus is None:
+        if dataset.target_scale:
+            mean, std = (moment.tolist() for moment in dataset.target_scale)
+            described["built_in_targets"] = {"mean": mean, "std": std}
         return about_data(dataset) | described
     return described | {
         "values": "text",

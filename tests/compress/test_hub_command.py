@@ -14,8 +14,10 @@ import bayesnas
 from bayesnas.compress import held_out_data
 from bayesnas.compress.command_settings import CompressCommand, Model
 from bayesnas.compress.settings import Dense
+from bayesnas.compress.shipping import write_hugging_face
 from bayesnas.compress.text_sources import TextSources
 from bayesnas.data.settings import Data
+from bayesnas.runs.folder import RunFolder
 from tests.commands.cli import command, events, refusal
 from tests.compress.test_command import result_of
 from tests.data.files import photos
@@ -143,6 +145,16 @@ def test_columns_of_labels_follow_the_heads_order(home, tmp_path):
     train = start.dataset.train
     assert start.dataset.classes == ["negative", "=positive"] and start.as_given
     assert train.targets[:, 1].equal(train.inputs[:, 0] % 2 * 1.0)
+
+
+def test_a_uniform_result_has_a_folder_for_from_pretrained(home, tmp_path):
+    model, data = Model("hf", str(home / "classifier")), Data("text", str(home / "reviews"))
+    settings = CompressCommand(model=model, dataset=data, out=str(tmp_path))
+    start = TextSources(settings).starting_point(torch.device("cpu"))
+    for _ in range(2):  # as after a stop
+        write_hugging_face(RunFolder("compress", settings), start, start.model, uniform=True)
+    classify = hf.pipeline("text-classification", str(tmp_path / "pretrained"), device="cpu")
+    assert classify("a dull film")[0]["label"] == "NEGATIVE"
 
 
 def test_other_labels_get_a_head_that_trains(home, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+import bayesnas
 from bayesnas.compress.command_settings import CompressCommand, Model
 from bayesnas.compress.sources import Sources
 from bayesnas.data.settings import Data
@@ -21,6 +22,7 @@ from tests.predict.test_command import printed
 OWN = "model=tests.compress.own"
 BRIEF = "epochs=1", "cycles=2", "multiple=1", "batch_size=8", "budget.macs=0.7", "device=cpu"
 X = np.random.default_rng(0).normal(size=(200, 4)) * [1, 10, 100, 1] + [0, 50, 0, 0]
+SCALES = "built_in", "built_in_targets"
 PRICES = 3e5 + 2e4 * X[:, 0] - 1e3 * X[:, 1]
 
 
@@ -60,6 +62,12 @@ def test_a_table_of_prices_is_predicted_in_its_own_unit(tmp_path, capsys):
     result = result_of(run := tmp_path / "run", *data, f"{OWN}:regressor", "dense.epochs=4", *BRIEF)
     assert result["test_r2"] > 0.95 and result["start"]["columns"] == "a, b (m²), c, d"
     assert "<b>" not in (run / "report.html").read_text("utf-8")
+    extra = {"about.json": ""}
+    file_model = torch.export.load(run / "model.pt2", extra_files=extra).module()
+    about, inputs = json.loads(extra["about.json"]), torch.tensor(X).float()
+    before, after = ({k: torch.tensor(v) for k, v in about[x].items()} for x in SCALES)
+    outputs = bayesnas.load(run, regressor())((inputs - before["mean"]) / before["std"])
+    torch.testing.assert_close(outputs * after["std"] + after["mean"], file_model(inputs))
     scores = json.loads(printed(capsys, f"run={run}"))
     assert scores["rmse"] == pytest.approx(result["test_rmse"], rel=1e-3)
     header, *rows = csv.reader(printed(capsys, f"run={run}", f"files={file}").splitlines())
