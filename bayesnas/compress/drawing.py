@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 MOST_LABELS, LONGEST_LABEL = 60, 32
+LEAST_SPAN = 0.02  # of the scores' axis, so that a trifle does not fill it
 COSTS = {"params": "parameters", "macs": "MACs", "latency_ms": "ms a batch, in PyTorch"}
 
 
@@ -48,7 +49,9 @@ def draw_trade_off(result: Mapping[str, Any], score: str, label: str) -> Figure:
         axes.grid(alpha=0.25)
         if cost != "latency_ms":
             axes.xaxis.set_major_formatter(EngFormatter())
-    panels[0].set_ylabel(label)
+    low, high = panels[0].get_ylim()
+    more = max(LEAST_SPAN * max(abs(high), 1) - (high - low), 0) / 2
+    panels[0].set(ylabel=label, ylim=(low - more, high + more))
     if score.endswith("accuracy"):
         panels[0].yaxis.set_major_formatter(PercentFormatter(1))
     handles = panels[0].get_legend_handles_labels()

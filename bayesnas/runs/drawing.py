@@ -60,7 +60,7 @@ def _draw_cell(axes: Axes, links: Sequence[Link], inputs: int) -> None:
         axes.add_patch(PathPatch(arc, fill=False, color="#667", linewidth=0.6 + 0.3 * len(names)))
         label = "\n".join(" ".join(names[i : i + 4]) for i in range(0, len(names), 4))
         box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": "none"}
-        size = 10 if len(names) < 3 else 7
+        size = 10 if len(names) < 3 else 9 if len(names) < 5 else 7
         axes.text(
             (source + target) / 2, height, label, ha="center", va="center", size=size, bbox=box
         )

@@ -23,6 +23,7 @@ Curves = dict[str, dict[int, float]]  # by tag, then by step
 
 ROWS_A_PANEL = 56
 MOST_PANELS = 8
+LOG_RANGE = 30  # a loss that falls by more would look flat on a linear axis
 
 
 def render_report(
@@ -88,6 +89,9 @@ def _training(curves: Curves) -> Figure:
             if curve := curves.get(f"{split}/{name}"):
                 axes.plot(list(curve), list(curve.values()), style, label=split, markersize=3)
         axes.set(xlabel="step", ylabel=name)
+        losses = curves["train/loss"].values()
+        if name == "loss" and 0 < LOG_RANGE * min(losses) < max(losses):
+            axes.set_yscale("log")
         axes.legend()
     return figure
 
@@ -104,6 +108,7 @@ def _accuracy_against_size(curves: Curves) -> Figure:
         axes.plot(list(sizes.values()), at_cycles, "o-")
         axes.set(xlabel=f"{label} after each cycle", ylabel=f"{split} accuracy")
         axes.xaxis.set_major_formatter(EngFormatter())
+        axes.locator_params("x", nbins=5)
         axes.invert_xaxis()
     return figure
 
@@ -124,7 +129,7 @@ def _variances(variances: Curves) -> Figure:
         image = axes.imshow(values[part], "coolwarm_r", colours, aspect="auto", extent=extent)
         axes.set_yticks(range(len(part)), [names[i] for i in part], size=7, parse_math=False)
         axes.set_xlabel("cycle")
-        axes.locator_params("x", integer=True)
+        axes.locator_params("x", integer=True, min_n_ticks=1)
     label = "prior variance; red has no entropy, and blank is removed"
     ticks = [0, ZERO_ENTROPY, 0.5, 1]
     figure.colorbar(image, ax=figure.axes, location="top", aspect=60, label=label, ticks=ticks)

@@ -51,13 +51,13 @@ def run(settings: SearchCommand) -> None:
 
 def _summarise(folder: RunFolder, settings: SearchCommand, result: Result) -> Summary:
     rows = _cell_rows(settings.space.name, result)
-    rows["to train"] = f"{result['params']:,} parameters, {result['macs']:,} MACs"
+    size = f"Size to train: {result['params']:,} parameters, {result['macs']:,} MACs."
     arguments = [f"arch={folder.path / 'architecture.json'}"]
     if settings.data_root:
         arguments.append(f"data_root={settings.data_root}")
     command = f"python -m bayesnas.train {shlex.join(arguments)}"
     trial = "epochs=1" if settings.space.name == "tree" else "preset=quick"
-    return Summary(rows, f"Next, train it (add {trial} for a trial):\n  {command}")
+    return Summary(rows, f"Next, train it (add {trial} for a trial):\n  {command}", verdict=[size])
 
 
 def _cell_rows(space: str, result: Result) -> dict[str, str]:

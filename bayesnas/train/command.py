@@ -72,10 +72,13 @@ def run(settings: TrainCommand) -> None:
 
 
 def _summarise(folder: RunFolder, dataset: Dataset, result: Result) -> Summary:
-    rows = {"network": f"{result['params']:,} parameters, {result['macs']:,} MACs"}
-    for split in ("validation", "test"):
-        if (accuracy := result.get(f"{split}_accuracy")) is not None:
-            rows[f"{split} accuracy"] = f"{accuracy:.2%}"
+    verdict = [
+        f"{split.capitalize()} accuracy: {result[f'{split}_accuracy']:.2%}."
+        for split in ("validation", "test")
+        if f"{split}_accuracy" in result
+    ]
+    verdict.append(f"Size: {result['params']:,} parameters, {result['macs']:,} MACs.")
+    rows = {}
     if (balanced := result.get("test_balanced_accuracy")) is not None:
         rows["test, mean over classes"] = f"{balanced:.2%}"
     scale = "from 0 to 1" if dataset.values == "pixels" else "as in your arrays"
@@ -87,4 +90,4 @@ def _summarise(folder: RunFolder, dataset: Dataset, result: Result) -> Summary:
         f"  model = torch.export.load({str(folder.path / 'model.pt2')!r}).module()\n"
         f"  logits = model(images)  # floats {scale}, [batch, {shape}]"
     )
-    return with_calibration(Summary(rows, usage), result)
+    return with_calibration(Summary(rows, usage, verdict=verdict), result)

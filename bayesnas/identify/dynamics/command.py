@@ -66,15 +66,18 @@ def _as_table(found: DynamicsResult) -> pd.DataFrame:
 def _summarise(folder: RunFolder, result: Result) -> Summary:
     lags = [(name, ", ".join(map(str, kept)) or "none") for name, kept in result["lags"].items()]
     summary = Summary(
-        {"model": f"{result['members']} networks, {result['params']:,} weights in all"},
+        {},
         f"{folder.path / 'model.pt2'} takes one step of the model: see docs/dynamics.md.",
         {"lags that matter": [("column", "samples back"), *lags]},
     )
     for name, levels in result["saturation"].items():
         summary.facts[f"{name} saturates"] = "at " + " and ".join(f"{x:.6g}" for x in levels)
-    summary.facts["held-out RMSE"] = f"{result['validation_rmse']:.4g} for one network"
+    summary.verdict = [
+        f"Held-out RMSE: {result['validation_rmse']:.4g} for one network.",
+        f"Size: {result['members']} networks, {result['params']:,} weights in all.",
+    ]
     if result["tests"]:
-        summary.facts["free-run RMSE"] = f"{result['rmse']:.4g} on the test rows"
+        summary.verdict.insert(0, f"Free-run RMSE: {result['rmse']:.4g} on the test rows.")
         summary.tables["free run on the test rows"] = [
             ("output", "rows", "RMSE", "inside the 95% band"),
             *(

@@ -96,7 +96,9 @@ def _summarise(folder: RunFolder, result: Result) -> Summary:
             "or raise equations.degree or equations.units."
         )
     table = [["output", label, "over its spread", "SymPy"], *rows]
-    summary = Summary(facts, advice, {"equations": table})
+    worst = max(shares, key=shares.__getitem__)
+    verdict = f"The {label} is at most {shares[worst]:.2g} of an output's spread, in {worst}."
+    summary = Summary(facts, advice, {"equations": table}, verdict=[verdict])
     if from_states:
         summary.figures["the equations beside the data"] = partial(_draw_simulation, folder)
     summary.figures["error against size"] = partial(
@@ -132,6 +134,6 @@ def _draw_alternatives(alternatives: dict[str, list[tuple[int, float]]], label: 
         axes.set(xlabel="weights and units", ylabel=label)
         axes.set_yscale("log" if min(errors) > 0 else "linear")
         axes.set_title(name, parse_math=False)
-        axes.locator_params("x", integer=True)
+        axes.locator_params("x", integer=True, min_n_ticks=1)
     figure.axes[0].legend()
     return figure
