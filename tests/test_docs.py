@@ -11,7 +11,7 @@ from tests.commands.cli import ROOT, command
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[sc]*/README.md"))]
 BLOCK = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
 AT_HAND = re.compile(
-    r"dataset=(digits|folder|arrays)\b| (arch|run|model.name)=runs/|dataset.name=lorenz"
+    r"dataset=(digits|folder|arrays|table)\b| (arch|run|model.name)=runs/|dataset.name=lorenz"
 )
 SMALLER = {
     "search": "space.cells=3 space.channels=4 space.nodes=1 dataset.limit=64 epochs=1 cycles=1",
