@@ -61,7 +61,9 @@ class Compression:
     ) -> None:
         hardware.seed(settings.seed)
         self.work = work = Workload(model, batches, hardware, customs or Customs())
-        self.network = network = Prunable(work.model, work.example, work.task)
+        self.network = network = Prunable(
+            work.model, work.example, work.task, uniform=settings.uniform
+        )
         network.leave_whole(settings.kept_among(list(network.widths())), "named by keep")
         self.dense = copy.copy(network)
         self.teacher = self.dense.model = network.plan.apply(work.model).eval()

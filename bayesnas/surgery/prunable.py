@@ -28,6 +28,7 @@ from bayesnas.surgery.repair import Repair
 from bayesnas.surgery.sites import Sites, along
 from bayesnas.surgery.sizes import Sizes
 from bayesnas.surgery.tolerance import failure_of, restrict_to_tolerated
+from bayesnas.surgery.uniform import restrict_to_uniform
 from bayesnas.surgery.units import Mask, Units
 from bayesnas.surgery.zeros import active_units
 from bayesnas.task import Batch, Task
@@ -44,9 +45,16 @@ class Prunable:
     >>> count_macs(network.model, example) == network.macs(keep)
     """
 
-    def __init__(self, model: nn.Module, example: Tensor | Batch, task: Task | None = None) -> None:
-        self.task, self.example = task or Task(), Batch.of(example)
-        self.plan = Plan(plain=normalised_layers(model))
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Tensor | Batch,
+        task: Task | None = None,
+        *,
+        uniform: bool = False,
+    ) -> None:
+        self.task, self.example, self._uniform = task or Task(), Batch.of(example), uniform
+        self.plan = Plan(plain=[] if uniform else normalised_layers(model))
         """From the model as it was given to `model`."""
         self.model = self.plan.apply(copy_model(model))
         self.narrow_attentions()
@@ -61,6 +69,8 @@ class Prunable:
         self.keep = torch.ones(coupling.count, dtype=torch.bool)
         """The units that `model` still has, on the CPU."""
         restrict_to_tolerated(self._units, coupling, mapped, self._trial)
+        if uniform:
+            restrict_to_uniform(self.model, coupling, self._units, self._planner, self._checker)
         # The recordings hold the dense weights, but only a selection's indices are read later.
         coupling.flow.tensors = {
             node: x for node, x in coupling.flow.tensors.items() if not x.is_floating_point()
@@ -129,7 +139,7 @@ class Prunable:
     def repair(self, batches: Sequence[Batch], *, refit: bool = True) -> Repair:
         """Measure what the layers read. Without `refit`, a cut carries over only the means."""
         moments = Moments(self.model, self.coupling, self._sites, self.task, batches, refit)
-        return Repair(self.model, self.coupling, self._sites, moments)
+        return Repair(self.model, self.coupling, self._sites, moments, not self._uniform)
 
     def foldable(self) -> Tensor:
         """The units whose gates `fold` can move into weights, none of which are frozen."""

@@ -22,9 +22,15 @@ class Repair:
     """For the model whose `moments` these are, until it trains or is cut."""
 
     def __init__(
-        self, model: nn.Module, coupling: Coupling, sites: Sites, moments: Moments
+        self,
+        model: nn.Module,
+        coupling: Coupling,
+        sites: Sites,
+        moments: Moments,
+        adds_biases: bool,
     ) -> None:
         self._model, self._coupling, self._sites, self.moments = model, coupling, sites, moments
+        self._adds_biases = adds_biases
 
     def novelty(self, scores: Tensor) -> Tensor:
         """The share of each unit's effect that neither a constant nor better units can give.
@@ -66,7 +72,7 @@ class Repair:
             change = change.reshape(groups, len(change) // groups, -1)
             carried = (change @ mean.reshape(groups, -1, 1).to(change)).flatten()
             weight.copy_(left)
-            _carry(model, tensors, site, carried, plan)
+            _carry(model, tensors, site, carried, plan, self._adds_biases)
         return plan
 
     def _regression(self, name: str, weight: Tensor) -> Regression | None:
@@ -75,7 +81,12 @@ class Repair:
 
 
 def _carry(
-    model: nn.Module, tensors: dict[str, Tensor], site: LayerSite, mean: Tensor, plan: Plan
+    model: nn.Module,
+    tensors: dict[str, Tensor],
+    site: LayerSite,
+    mean: Tensor,
+    plan: Plan,
+    adds_bias: bool,
 ) -> None:
     layer, uses = site.layer, {call.node for call in site.calls}
     reader: Any = next(iter(layer.node.users)) if len(uses) == len(layer.node.users) == 1 else None
@@ -90,7 +101,7 @@ def _carry(
         op_name(reader) == "batch_norm" and layer.out_axis == 1 and is_private_state(reader.args[3])
     ):
         tensors[reader.args[3].target].sub_(mean)
-    elif isinstance(module, nn.Linear | _ConvNd) and layer.bias is None:
+    elif adds_bias and isinstance(module, nn.Linear | _ConvNd) and layer.bias is None:
         if module.bias is None:
             Plan(biases=[path]).apply(model)
             plan.biases.append(path)
