@@ -11,6 +11,7 @@ from bayesnas.bayes.priors import Prior
 from bayesnas.bayes.units import UnitPrior
 from bayesnas.bayes.updates import ZERO_ENTROPY
 from bayesnas.compress.gated import GatedModel
+from bayesnas.compress.latency_limit import width_multiple
 from bayesnas.compress.settings import CompressSettings
 from bayesnas.curvature import gate_curvature, hessian_diagonal
 from bayesnas.engine.rounds import Calibration
@@ -41,8 +42,8 @@ class UnitParts:
             cut,
             settings,
         )
-        groups = network.groups
-        self.prior = UnitPrior([g.units for g in groups], network.legalise, settings.multiple)
+        groups, multiple = network.groups, width_multiple(network, settings)
+        self.prior = UnitPrior([g.units for g in groups], network.legalise, multiple)
         named = defaultdict(list)
         for group in groups:
             named[group.name].append(group.units)

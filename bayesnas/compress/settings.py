@@ -51,7 +51,9 @@ class CompressSettings(Pruning):
     distil: float = setting(0.9, "the dense model's share of the targets", least=0, most=1)
     softening: float = setting(4.0, "divides the logits for distillation and curvature", least=1)
     noise: float = setting(0.0, "the gates' deviation in training, a Gaussian dropout", least=0)
-    multiple: int = setting(8, "widths above this are rounded to multiples of it", least=1)
+    multiple: int | None = setting(
+        None, "wider layers are rounded to multiples of it; else 8, or measured for onnx", least=1
+    )
     uniform: bool = setting(False, "keep repeated blocks alike, and a Hugging Face config true")
     sizes: list[float] = setting([], "also keep the network at these fractions of the dense MACs")
     onnx: bool = setting(False, "aim at onnxruntime's speed; a command also writes model.onnx")
