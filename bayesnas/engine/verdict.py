@@ -25,5 +25,6 @@ class Verdict:
         kind = "held-out" if self.held_out else "training"
         basis = "" if self.samples is None else f", on {self.samples:,} {kind} samples"
         chance = "" if self.chance is None else f"; chance is {shown(self.chance)}"
-        line = f"{self.measure.capitalize()}: {before}{shown(self.after)} after{basis}{chance}."
+        name = self.measure[:1].upper() + self.measure[1:]
+        line = f"{name}: {before}{shown(self.after)} after{basis}{chance}."
         return f"{line} {self.note}".rstrip()
