@@ -99,6 +99,17 @@ class Budget(Checked):
     params: float | None = setting(None, "parameters: a count, or up to 1 a fraction", above=0)
     macs: float | None = setting(None, "multiply-accumulates a sample, likewise", above=0)
     latency: float | None = setting(None, "milliseconds a batch on this device, likewise", above=0)
+    drop: float | None = setting(
+        None, "to compress as far as the held-out score falls by at most this", least=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.drop is not None and (sizes := self.sizes()):
+            raise UserError(f"budget.drop and budget.{min(sizes)} both set the size: drop one.")
+
+    def sizes(self) -> dict[str, float]:
+        return {name: size for name, size in self.given().items() if name != "drop"}
 
 
 @dataclass
@@ -136,7 +147,7 @@ class Pruning(Training):
     pull: float = setting(0.3, "how far a cycle moves gates to their posterior mean", least=0)
     noise_variance: float = setting(0.01, "with lambda, the curvature is divided by this", above=0)
     safeguards: bool = setting(
-        True, "suit steps to each tensor, try removals, and let held-out data overrule training"
+        True, "suit steps to each tensor, and let held-out data overrule training"
     )
     keep: list[str] = setting([], "patterns of layer names to leave whole, such as '[stem,*.fc]'")
 

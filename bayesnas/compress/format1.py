@@ -125,7 +125,7 @@ class _Migration:
                 weight.mul_(along(stays, weight, layer.weight_in_axis))
         self._add_corrections(network, within(saved, "surgery"), exists)
         wanted = self.renumbered(torch.from_numpy(exists[:-1]), True)
-        repair = network.repair(self.batches, refit=False)
+        repair = network.mean_repair(self.batches)
         network.cut(network.legalise(wanted, torch.zeros(len(wanted))), repair)
         return network
 

@@ -11,8 +11,8 @@ from bayesnas.surgery.cost_model import Cost
 from bayesnas.surgery.prunable import Prunable
 
 SLACK = 0.03
-# Prices rise a little faster than MACs: training makes up for more of a unit that many MACs
-# depend on than its curvature suggests.
+# With training, prices rise a little faster than MACs: it makes up for more of a unit that many
+# MACs depend on than its curvature suggests.
 PRICE_POWERS = {"macs": 1.25, "params": 1.0}
 
 
@@ -20,20 +20,23 @@ def limits_of(
     network: Prunable, work: Workload, settings: CompressSettings, hardware: Hardware
 ) -> list[Limit]:
     limits = []
-    for name, budget in (settings.budget.given() or {"macs": DEFAULT_MACS}).items():
+    for name, budget in (settings.budget.sizes() or {"macs": DEFAULT_MACS}).items():
         if name == "latency":
             limits.append(latency_limit(network, work, budget, settings, hardware))
         else:
-            limits.append(_counted(name, getattr(network, name), budget, network))
+            limits.append(counted_limit(name, budget, network, settings))
     return limits
 
 
-def _counted(name: str, cost: Cost, budget: float, network: Prunable) -> Limit:
+def counted_limit(name: str, budget: float, network: Prunable, settings: CompressSettings) -> Limit:
+    cost: Cost = getattr(network, name)
+    power = PRICE_POWERS[name] if settings.epochs else 1
+
     def size(keep: Tensor) -> float:
         return float(cost(keep | network.locked))
 
     def prices(keep: Tensor) -> Tensor:
-        return cost.marginal(keep) ** PRICE_POWERS[name] * ~network.locked
+        return cost.marginal(keep) ** power * ~network.locked
 
     target = resolve(budget, size(network.keep))
     return Limit(name, size, prices, target, slack=SLACK, geometric=True)

@@ -70,8 +70,7 @@ class Storing:
         folder, start = self.folder, self.start
         save(found.model, folder.path)
         if start.preprocessor is not None:
-            uniform = getattr(self.settings, "uniform", False)
-            write_hugging_face(folder, start, found.model, uniform)
+            write_hugging_face(folder, start, found.model, self.settings.uniform)
         if not start.as_given:
             folder.write("dense.safetensors", weights_file(found.dense.model.state_dict()))
         try:

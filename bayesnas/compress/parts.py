@@ -4,20 +4,29 @@ from collections import defaultdict
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bayesnas.bayes.groupings import MATRIX_SPANS, SPANS, WeightPrior
 from bayesnas.bayes.priors import Prior
 from bayesnas.bayes.units import UnitPrior
 from bayesnas.bayes.updates import ZERO_ENTROPY
+from bayesnas.compress.curve import Curve
 from bayesnas.compress.gated import GatedModel
 from bayesnas.compress.latency_limit import width_multiple
 from bayesnas.compress.settings import CompressSettings
-from bayesnas.curvature import gate_curvature, hessian_diagonal
-from bayesnas.engine.rounds import Calibration
+from bayesnas.compress.snapshots import Snapshots
+from bayesnas.curvature import hessian_diagonal
+from bayesnas.curvature.kronecker import MOST_ENTRIES
+from bayesnas.curvature.stream import Estimator
+from bayesnas.engine.rounds import FEW_SAMPLES, Calibration
 from bayesnas.errors import UserError
-from bayesnas.surgery.removal import removal_factors
 from bayesnas.surgery.repair import Repair
+from bayesnas.surgery.survey import Surveyor
+from bayesnas.task import Task
+from bayesnas.task.likelihoods import Categorical
+
+# Training mends what a rougher repair leaves, and there are more cycles to pay for.
+ENTRIES_WITH_TRAINING = 2**24
 
 Cut = Callable[[Tensor, Repair], None]
 """Takes the network down to a mask of units, and everything that follows its shape with it."""
@@ -30,25 +39,27 @@ class UnitParts:
     """
 
     def __init__(
-        self, gated: GatedModel, calibration: Calibration, cut: Cut, settings: CompressSettings
+        self,
+        gated: GatedModel,
+        calibration: Calibration,
+        cut: Cut,
+        settings: CompressSettings,
+        snapshots: Snapshots,
+        place: Callable[[nn.Module], None],
     ) -> None:
         network = gated.prunable
         if network.locked.all():
             reasons = "; ".join(f"{name}: {why}" for name, why in network.left_whole.items())
             raise UserError(f"Nothing in this model can be cut ({reasons or 'it has no layers'}).")
-        self._gated, self._calibration, self._cut, self._settings = (
-            gated,
-            calibration,
-            cut,
-            settings,
-        )
+        self._gated, self._calibration, self._cut = gated, calibration, cut
+        self._settings, self._snapshots, self._place = settings, snapshots, place
         groups, multiple = network.groups, width_multiple(network, settings)
         self.prior = UnitPrior([g.units for g in groups], network.legalise, multiple)
         named = defaultdict(list)
         for group in groups:
             named[group.name].append(group.units)
         self.layers = {name: torch.cat(units) for name, units in named.items()}
-        self._repair: Repair | None = None
+        self._curve: Curve | None = None
 
     def values(self) -> Tensor:
         return self._gated.gate.weight
@@ -58,36 +69,48 @@ class UnitParts:
 
     def curvature(self, cycle: int) -> Tensor:
         """Only the part counts that the repair could not make up for."""
-        gated, settings, hardware = self._gated, self._settings, self._calibration.trainer.hardware
+        self._curve = self.measure(cycle)
+        return self._curve.survey.importance
+
+    def measure(self, cycle: int) -> Curve:
+        gated, settings, calibration = self._gated, self._settings, self._calibration
+        network, trainer = gated.prunable, calibration.trainer
         gated.fold()  # the entropy's threshold has a meaning only for gates at 1
-        batches = self._calibration.draw(cycle)
-        # A confident classifier has curvature only on its few doubtful samples.
-        task = gated.prunable.task.softened(settings.softening)
-
-        def measure() -> Tensor:
-            gated.active = True
-            return gate_curvature(gated, batches, task, settings.curvature)["gate.weight"]
-
+        few = calibration.few(cycle)
         was_active, gated.active = gated.active, False
-        curvature = self._calibration.curvature(cycle, batches, measure)
-        gated.active, self._repair = was_active, gated.prunable.repair(batches)
-        shares, network = self._repair.novelty(curvature), gated.prunable
-        if settings.safeguards:
-            means = {
-                u: x for u, x in self._repair.moments.branches.items() if not network.locked[u]
-            }
-            shares *= removal_factors(network.model, network.coupling, means, task, batches)
-        hardware.average([shares := shares.to(hardware.device)])
-        return curvature * shares.cpu()
+        calibration.refresh_norms(few)  # the curvature takes them as fixed maps
+        gated.active = was_active
+        method = "exact" if settings.curvature == "exact" else "factored"
+        estimator = Estimator(method, _for_curvature(network.task, settings.softening), None)
+        entries = ENTRIES_WITH_TRAINING if settings.epochs else MOST_ENTRIES
+        surveyor = Surveyor(estimator, entries, trainer.hardware.average)
+        samples = min(
+            calibration.samples // trainer.hardware.ranks,
+            len(trainer.batches) * network.example.samples,
+        )
+        batches = few if calibration.samples <= FEW_SAMPLES else calibration.stream(cycle)
+        with trainer.stage.context:
+            survey = surveyor(network, batches, max(samples, 1), few)
+        return Curve(network, survey, self.prior, settings, self._place)
 
     def cut(self, cycle: int) -> None:
-        assert self._repair is not None
-        self._cut(self.prior.alive, self._repair)
-        self._repair = None
+        curve, self._curve = self._curve, None
+        assert curve is not None
+        last = cycle == self._settings.cycles
+        self._snapshots.take_from(curve, 0 if last else curve.network.share(self.prior.alive))
+        self._cut(self.prior.alive, curve.survey.repair)
 
     def holding(self) -> Callable[[], None] | None:
         """What follows each step of the fine-tuning."""
         return None
+
+
+def _for_curvature(task: Task, softening: float) -> Task:
+    """A confident classifier has curvature only on its few doubtful samples. A language model
+    is in doubt at most tokens, and softening would spread that over its whole vocabulary.
+    """
+    predicts_tokens = isinstance(task.likelihood, Categorical) and task.likelihood.shifted
+    return task if predicts_tokens else task.softened(softening)
 
 
 class WeightParts:
@@ -146,7 +169,7 @@ class WeightParts:
         if cycle == self._settings.cycles:
             network = self._network
             keep = network.legalise(network.active(), torch.zeros(len(network.keep)))
-            self._cut(keep, network.repair(self._calibration.draw(cycle), refit=False))
+            self._cut(keep, network.mean_repair(self._calibration.draw(cycle)))
 
     def holding(self) -> Callable[[], None] | None:
         zeros = [weight == 0 for weight in self._weights]

@@ -9,19 +9,22 @@ from typing import Any
 from torch import nn
 
 from bayesnas.compress.drawing import draw_widths
+from bayesnas.compress.drop import DropSearch
 from bayesnas.compress.format1 import OtherUnits, is_format_1, migrated, with_teacher
+from bayesnas.compress.lengths import with_lengths
+from bayesnas.compress.parts import UnitParts
 from bayesnas.compress.reduction import Reduction
 from bayesnas.compress.result import CompressResult, Sized, handed_back, judged, sizes_of, zeros_of
-from bayesnas.compress.settings import LEAST_STEPS, USUAL_EPOCHS, CompressSettings
-from bayesnas.engine.descent import trainable
+from bayesnas.compress.settings import CompressSettings
+from bayesnas.compress.snapshots import Snapshots
 from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.length import usual_epochs
 from bayesnas.engine.observer import CycleReport, Observer, State, within
 from bayesnas.engine.progress import showing_progress
 from bayesnas.engine.scoring import Scores, reported
 from bayesnas.engine.workload import Customs, Judged, Workload, isolated, sort_keywords
 from bayesnas.errors import UserError
 from bayesnas.modules import copy_model
+from bayesnas.settings import Budget
 from bayesnas.surgery.plan import Plan
 from bayesnas.surgery.prunable import Prunable
 from bayesnas.task import Batches
@@ -67,29 +70,74 @@ class Compression:
         network.leave_whole(settings.kept_among(list(network.widths())), "named by keep")
         self.dense = copy.copy(network)
         self.teacher = self.dense.model = network.plan.apply(work.model).eval()
-        self.settings = _with_lengths(settings, network, work)
-        self.reduction = Reduction(network, work, self.settings, hardware)
-        self.trainer = self.reduction.trainer
+        self._given, self.settings = settings, with_lengths(settings, network, work)
+        self._hardware, self._search = hardware, None
+        if settings.budget.drop is not None:
+            if work.validation is None and work.customs.score is None:
+                raise UserError("budget.drop needs held-out data: set dataset.validation above 0.")
+            self._search = DropSearch(self._fresh, self._within_drop)
+        self._snapshots = Snapshots(network, settings.sizes)
+        self._start(network, Budget(macs=1) if self._search else settings.budget)
         if self.reduction.start:
-            self.trainer.saved["teacher"] = self.teacher
             self.reduction.begin_dense()
         else:
             _ = self._before  # so that a `score` that fails does so now
             self._begin_pruning()
 
     def run(self, observer: Observer) -> CompressResult:
-        trainer, settings, reduction = self.trainer, self.settings, self.reduction
-        trainer.observer = observer
+        self.trainer.observer, search = observer, self._search
         if (state := observer.restore()) is not None:
             self._load_format_1(state) if is_format_1(state) else self._load(state)
 
-        if reduction.in_dense_stage:
-            reduction.use_gates(settings.dense.noise)
-            self._train_until(reduction.start, "dense")
-            trainer.hardware.share(self.network.model.buffers())
+        if self.reduction.in_dense_stage:
+            self.reduction.use_gates(self.settings.dense.noise)
+            self._train_until(self.reduction.start, "dense")
+            self._hardware.share(self.network.model.buffers())
             self.teacher.load_state_dict(self.network.model.state_dict())
             self._begin_pruning()
 
+        if search is None:
+            self._reduce()
+            return self._checked_result()
+        if search.trying is None:
+            self._search_without_training(search)
+        else:
+            self._reduce()
+            search.trained(self.network)
+        while self.settings.epochs and (share := search.next_training()):
+            observer.log(f"Training at {share:.1%} of the MACs")
+            self._restart(share)
+            self._begin_pruning()
+            self._reduce()
+            search.trained(self.network)
+        best, note = search.best, "No smaller network is within budget.drop."
+        network = best or self._fresh()
+        after = judged(self.work, network, self.teacher)
+        return self._result(network, after, self._snapshots, "" if best else note)
+
+    def _start(self, network: Prunable, budget: Budget) -> None:
+        settings = replace(self.settings, budget=budget)
+        self.reduction = Reduction(network, self.work, settings, self._hardware, self._snapshots)
+        self.network, self.trainer = network, self.reduction.trainer
+        if self.reduction.start:
+            self.trainer.saved["teacher"] = self.teacher
+        if self._search:
+            self.trainer.saved["drop"] = self._search
+
+    def _restart(self, share: float) -> None:
+        """From the end of the dense stage, towards another size."""
+        observer = self.trainer.observer
+        self._start(self._fresh(), Budget(macs=min(share * (1 + 1e-9), 1)))
+        self.trainer.observer, self.trainer.step = observer, self.reduction.start
+
+    def _fresh(self) -> Prunable:
+        network = copy.copy(self.dense)
+        network.model = copy_model(self.teacher)
+        network.narrow_attentions()
+        return network
+
+    def _reduce(self) -> None:
+        trainer, settings, reduction = self.trainer, self.settings, self.reduction
         reduction.use_gates(settings.noise, moving=settings.lambda_ is None)
         for report in reduction.cycle.run():
             self._report(report)
@@ -101,7 +149,32 @@ class Compression:
         self._train_until(trainer.total, "fine-tuning", reduction.parts.holding())
         trainer.save()
         trainer.hardware.share(self.network.model.buffers())
-        return self._result(observer)
+
+    def _without_training(self, budget: Budget) -> Reduction:
+        network, dense = self._fresh(), replace(self._given.dense, epochs=0)
+        given = replace(self._given, epochs=0, dense=dense, budget=budget)
+        reduction = Reduction(
+            network, self.work, with_lengths(given, network, self.work), self._hardware
+        )
+        reduction.begin_pruning(self.teacher, None)
+        return reduction
+
+    def _search_without_training(self, search: DropSearch) -> None:
+        parts = self._without_training(Budget(macs=1)).parts
+        assert isinstance(parts, UnitParts)
+        self._snapshots.take_from(curve := parts.measure(1), 0)
+        search.along(curve)
+
+    def _within_drop(self, network: Prunable) -> bool:
+        before, after = self._before, judged(self.work, network, self.teacher)
+        assert before and after and self.settings.budget.drop is not None
+        # Accuracies are summed in float32, and a drop may be a whole number of samples.
+        passes = after.score >= before.score - self.settings.budget.drop * (1 + 1e-4)
+        self.trainer.observer.log(
+            f"{network.share(network.keep):.1%} of the MACs: a score of {after.score:.4f} is "
+            f"{'within' if passes else 'past'} the drop from {before.score:.4f}"
+        )
+        return passes
 
     @cached_property
     def _before(self) -> Judged | None:
@@ -110,13 +183,15 @@ class Compression:
     def _begin_pruning(self) -> None:
         settings, calibration = self.settings, self.reduction.calibration
         scored = partial(self.work.on_training_data, self.teacher)
-        self._on_training_data = scores = scored(calibration.draw(0))
+        scores = scored(calibration.few(0)) if settings.epochs else None
         self.reduction.begin_pruning(self.teacher, scores)
-        if settings.safeguards and settings.epochs and settings.distil and _at_chance(scores):
+        if settings.safeguards and settings.distil and scores and _at_chance(scores):
             # A weak model needs more samples to show that it is better.
             _check_teacher(scored(replace(calibration, samples=SAMPLES_TO_REFUSE).draw(0)))
 
     def _load(self, state: State) -> None:
+        if (shares := state.get("drop.shares")) is not None:
+            self._restart(float(shares[0]))
         self.trainer.load(state)
         self.reduction.follow()
         self.reduction.begin_dense() if self.reduction.in_dense_stage else self._begin_pruning()
@@ -125,7 +200,7 @@ class Compression:
     def _load_format_1(self, state: State) -> None:
         reduction, of_units = self.reduction, self.settings.lambda_ is None
         try:
-            self._load(migrated(state, self.network, reduction.calibration.draw(0), of_units))
+            self._load(migrated(state, self.network, reduction.calibration.few(0), of_units))
         except OtherUnits:
             self.trainer.observer.log("This model's units have changed, so pruning starts again.")
             if reduction.start and state["step"] > reduction.start:
@@ -164,37 +239,28 @@ class Compression:
         line += f", {sizes['zeros']:,} zeros" if self.settings.lambda_ else ""
         observer.log(f"cycle {report.cycle}: {line}{self._validated(step)}")
 
-    def _cut_alone(self, trained: Judged) -> tuple[Reduction, Judged] | None:
-        """What `epochs=0` gives, if that is better. It is given up as soon as it falls behind."""
-        network = copy.copy(self.dense)
-        network.model = copy_model(self.teacher)
-        network.narrow_attentions()
-        dense = replace(self.settings.dense, epochs=0)
-        settings = replace(self.settings, epochs=0, dense=dense)
-        reduction = Reduction(network, self.work, settings, self.trainer.hardware)
-        reduction.begin_pruning(self.teacher, self._on_training_data)
-        for _ in reduction.cycle.run():
-            reduction.finish_without_training()
-            found = judged(self.work, network, self.teacher)
-            assert found is not None
-            if found.rank <= trained.rank:
-                return None
-        return reduction, found  # type: ignore[return-value]
-
-    def _result(self, observer: Observer) -> CompressResult:
-        settings, work, reduction, note = self.settings, self.work, self.reduction, ""
-        before, after = self._before, judged(work, self.network, self.teacher)
+    def _checked_result(self) -> CompressResult:
+        """What `epochs=0` gives is kept if training has done worse."""
+        settings, before = self.settings, self._before
+        after = judged(self.work, self.network, self.teacher)
         checks = settings.safeguards and settings.epochs and settings.lambda_ is None
         if checks and before and after and after.rank < before.rank:
-            observer.log("Comparing with the cut alone")
-            if better := self._cut_alone(after):
-                (reduction, after), note = (
-                    better,
-                    "Training did worse than the cut alone, which is kept.",
-                )
-        self.network = network = reduction.network
+            self.trainer.observer.log("Comparing with the cut alone")
+            reduction = self._without_training(settings.budget)
+            list(reduction.cycle.run())
+            reduction.finish_without_training()
+            alone = judged(self.work, reduction.network, self.teacher)
+            if alone and alone.rank > after.rank:
+                note = "Training did worse than the cut alone, which is kept."
+                return self._result(reduction.network, alone, reduction.snapshots, note)
+        return self._result(self.network, after, self._snapshots, "")
+
+    def _result(
+        self, network: Prunable, after: Judged | None, snapshots: Snapshots, note: str
+    ) -> CompressResult:
+        self.network, work, before = network, self.work, self._before
         widths = self.dense.widths(), network.widths()
-        observer.figure(self.trainer.step, "widths", partial(draw_widths, *widths))
+        self.trainer.observer.figure(self.trainer.step, "widths", partial(draw_widths, *widths))
         dense = Sized(
             handed_back(work, self.dense), **sizes_of(self.dense), score=before and before.score
         )
@@ -207,26 +273,8 @@ class Compression:
             plan=Plan.of(model),
             zeros=zeros_of(network),
             left_whole=network.left_whole,
-            sizes={x: handed_back(work, taken) for x, taken in reduction.snapshots.taken.items()},
+            sizes={x: handed_back(work, taken) for x, taken in snapshots.taken.items()},
         )
-
-
-def _with_lengths(
-    settings: CompressSettings, network: Prunable, work: Workload
-) -> CompressSettings:
-    macs, batches = float(network.macs(network.keep)) * work.example.samples, len(work.batches)
-    usual = usual_epochs(USUAL_EPOCHS, LEAST_STEPS, batches, macs)
-    epochs = usual if settings.epochs is None else settings.epochs
-    dense = (epochs or usual) if settings.dense.epochs is None else settings.dense.epochs
-    if not trainable(network.model):
-        epochs = dense = 0
-    cycles, steps = settings.cycles, round((1 - settings.finetune) * epochs * batches)
-    # Under a budget, small cuts are better than one large one even with no step between them.
-    if epochs and not (settings.safeguards and settings.lambda_ is None):
-        cycles = min(cycles, steps or 1)
-    return replace(
-        settings, epochs=epochs, cycles=cycles, dense=replace(settings.dense, epochs=dense)
-    )
 
 
 def _at_chance(scores: Scores) -> bool:

@@ -33,12 +33,19 @@ LEAST_BATCH_FOR_NORMS, LEAST_SAMPLES_FOR_NORMS = 8, 128
 
 class Reduction:
     """Steps are numbered through the dense stage, which ends at `start`, the cycles and the
-    fine-tuning. The settings must give both numbers of epochs.
+    fine-tuning. The settings must leave no length open.
     """
 
     def __init__(
-        self, network: Prunable, work: Workload, settings: CompressSettings, hardware: Hardware
+        self,
+        network: Prunable,
+        work: Workload,
+        settings: CompressSettings,
+        hardware: Hardware,
+        snapshots: Snapshots | None = None,
     ) -> None:
+        assert settings.cycles and settings.curvature_samples
+        self.snapshots = snapshots or Snapshots(network, settings.sizes)
         self.network, self.work, self.settings = network, work, settings
         self.gated = GatedModel(network)
         self.trainer = trainer = Trainer(self.gated, work.batches, settings, hardware, work.task)
@@ -51,7 +58,9 @@ class Reduction:
         self.parts: UnitParts | WeightParts
         policy: PenaltyPolicy
         if settings.lambda_ is None:
-            self.parts = UnitParts(self.gated, self.calibration, self._cut, settings)
+            self.parts = UnitParts(
+                self.gated, self.calibration, self._cut, settings, self.snapshots, work.place
+            )
             limits = limits_of(network, work, settings, hardware)
             try:
                 policy = MeetBudget(self.parts.prior, limits, settings.pull)
@@ -65,7 +74,6 @@ class Reduction:
         self.cycle = Cycle(
             prior, self.parts, policy, settings.cycles, fit=fit, share=hardware.share
         )
-        self.snapshots = Snapshots(network, settings.sizes)
         trainer.saved = {"network": network, "gate": self.gated.gate, "sizes": self.snapshots}
         trainer.saved |= {"cycle": self.cycle, "policy": policy}
 
@@ -79,13 +87,13 @@ class Reduction:
         descent = self.work.descent(named, optimizer, decay, self.start)
         self.trainer.begin(self._stage(self.work.batches, self.trainer.figures, [descent]))
 
-    def begin_pruning(self, teacher: nn.Module, scores: Scores) -> None:
-        """`scores` are the teacher's, on training data."""
+    def begin_pruning(self, teacher: nn.Module, scores: Scores | None) -> None:
+        """`scores` are the teacher's, on training data. Only training needs them."""
         settings, work = self.settings, self.work
         task = work.task.softened(settings.softening)
         taught = Distillation(self.gated, teacher, task, work.batches, settings.distil)
         stage = self._stage(taught.batches, taught, self._descents())
-        stage.guard = work.guard(stage.descents, settings, scores)
+        stage.guard = work.guard(stage.descents, settings, scores) if scores else None
         batch, samples = work.example.samples, work.example.samples * len(work.batches)
         few = batch < LEAST_BATCH_FOR_NORMS or samples < LEAST_SAMPLES_FOR_NORMS
         stage.holds_norms = settings.safeguards and few
@@ -102,7 +110,7 @@ class Reduction:
     def finish_without_training(self) -> None:
         """The last cut has changed what the norms see."""
         self.use_gates(0)
-        self.calibration.refresh_norms(self.calibration.draw(0))
+        self.calibration.refresh_norms(self.calibration.few(0))
 
     def follow(self) -> None:
         """After the network has been replaced by a smaller one."""

@@ -30,7 +30,7 @@ class CompressResult(Sized):
     plan: Plan  # from a dense instance of the class to `model`, over all compressions of it
     zeros: int  # weights that are zero but could not be cut out; `params` counts them
     left_whole: dict[str, str]  # the layers that keep all their outputs, and why
-    sizes: dict[float, nn.Module]  # as they were just after their cut, without fine-tuning
+    sizes: dict[float, nn.Module]  # cut and repaired at each fraction, without fine-tuning
 
 
 def handed_back(work: Workload, network: Prunable) -> nn.Module:

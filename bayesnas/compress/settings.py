@@ -8,7 +8,6 @@ from bayesnas.settings import Checked, Pruning, setting, with_default
 
 DEFAULT_MACS = 0.5
 USUAL_MULTIPLE = 8
-USUAL_EPOCHS, LEAST_STEPS = 10, 300
 
 
 @dataclass
@@ -41,6 +40,15 @@ class CompressSettings(Pruning):
 
     epochs: int | None = setting(  # type: ignore[assignment]
         None, "passes over the data; 0 only cuts and repairs; else about 10", least=0
+    )
+    cycles: int | None = setting(  # type: ignore[assignment]
+        None,
+        "rounds of measuring and cutting; else 10, or 1 to 4 without training",
+        least=1,
+        most=10_000,
+    )
+    curvature_samples: int | None = setting(  # type: ignore[assignment]
+        None, "samples for each measurement; else 512, or up to 2,048 without training", least=1
     )
     lr: float = with_default(Pruning, "lr", 0.02)
     weight_decay: float = with_default(Pruning, "weight_decay", 5e-4)

@@ -3,21 +3,28 @@
 import copy
 from collections.abc import Sequence
 
+from bayesnas.compress.curve import Curve
 from bayesnas.engine.observer import State, within
 from bayesnas.modules import copy_model
 from bayesnas.surgery.prunable import Prunable
 
 
 class Snapshots:
-    """A copy of the first network within each fraction of the dense MACs. Checkpoints hold them."""
+    """A network within each fraction of the dense MACs. Checkpoints hold them."""
 
     def __init__(self, network: Prunable, fractions: Sequence[float]) -> None:
         self._dense = copy.copy(network) if fractions else None
-        self._fractions, self._dense_macs = fractions, network.macs(network.keep)
+        self._fractions = fractions
         self.taken: dict[float, Prunable] = {}
 
+    def take_from(self, curve: Curve, down_to: float) -> None:
+        """Before a cut to the share `down_to`, each fraction on its way gets a cut of its own."""
+        for fraction in self._fractions:
+            if fraction not in self.taken and fraction >= max(down_to, curve.least):
+                self.taken[fraction] = curve.at(fraction)
+
     def take(self, network: Prunable) -> None:
-        share = network.macs(network.keep) / self._dense_macs
+        share = network.share(network.keep)
         for fraction in self._fractions:
             if fraction not in self.taken and share <= fraction:
                 self.taken[fraction] = snapshot = copy.copy(network)

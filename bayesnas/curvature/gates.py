@@ -12,7 +12,7 @@ from bayesnas.curvature.horizon import check_horizon, limited
 from bayesnas.curvature.stream import Estimator, Measurement, differentiating, measuring
 from bayesnas.errors import UserError
 from bayesnas.operators.following import mixes_samples
-from bayesnas.task import Batch, Loss, Task
+from bayesnas.task import Loss, Task
 
 
 class Gate(nn.Module):
@@ -82,21 +82,11 @@ def gate_curvature(
             with _per_sample_copies(list(gates.values()), batch.samples) as copies:
                 with found.task.steady(model), limited(horizon, like):
                     outputs = found.task.run(model, batch)
-                for products in _products(estimator, outputs, batch, copies):
+                for products in estimator.through_loss(outputs, batch, copies):
                     for total, product in zip(found.totals.values(), products, strict=True):
                         if product is not None:
                             total += product.to(total.dtype).square().sum(0)
         return found.means()
-
-
-def _products(
-    estimator: Estimator, outputs: Any, batch: Batch, copies: list[Tensor]
-) -> Iterable[Sequence[Tensor | None]]:
-    task = estimator.task
-    if task.likelihood is not None:
-        return estimator.backward_passes(task.predictions(outputs, batch), batch, copies)
-    loss = batch.samples * task.figures(outputs, batch).loss
-    return [torch.autograd.grad(loss, copies, allow_unused=True)] if loss.requires_grad else []
 
 
 @contextmanager

@@ -42,6 +42,16 @@ class Estimator:
             )
             seed = following
 
+    def through_loss(
+        self, outputs: Any, batch: Batch, leaves: Sequence[Tensor]
+    ) -> Iterable[Sequence[Tensor | None]]:
+        """The same from a model's outputs. Without a likelihood, the loss's gradient serves."""
+        task = self.task
+        if task.likelihood is not None:
+            return self.backward_passes(task.predictions(outputs, batch), batch, leaves)
+        loss = batch.samples * task.figures(outputs, batch).loss
+        return [torch.autograd.grad(loss, leaves, allow_unused=True)] if loss.requires_grad else []
+
     def _seeds(self, outputs: Tensor) -> Iterator[Tensor]:
         likelihood = self.task.likelihood
         assert likelihood is not None

@@ -1,8 +1,8 @@
 """The fitting and the measuring of a cycle whose network trains by gradient steps."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from bayesnas.modules import keeping_modes, running_norms, start_training
 from bayesnas.task import Batch
 
 LEAST_BATCH = 32  # smaller ones are joined: they are slow, and their norm statistics are biased
+FEW_SAMPLES = 512
 
 
 @dataclass
@@ -53,21 +54,27 @@ class Calibration:
     loss: Callable[[list[Batch]], float] | None = None
 
     def draw(self, number: int) -> list[Batch]:
+        return list(self.stream(number))
+
+    def stream(self, number: int) -> Iterator[Batch]:
+        """The same, without holding them all."""
         self.trainer.seed(2, number)
-        groups: list[list[Batch]] = []
+        waiting: list[Batch] = []
         samples = 0
         for batch in self.trainer.another_pass():
-            small = (
-                groups and sum(part.samples for part in groups[-1]) + batch.samples <= LEAST_BATCH
-            )
-            if small and self._may_join(batch) and batch.joins(groups[-1][0]):
-                groups[-1].append(batch)
-            else:
-                groups.append([batch])
+            small = sum(part.samples for part in waiting) + batch.samples <= LEAST_BATCH
+            if waiting and not (small and self._may_join(batch) and batch.joins(waiting[0])):
+                yield Batch.joined(waiting)
+                waiting = []
+            waiting.append(batch)
             samples += batch.samples * self.trainer.hardware.ranks
             if samples >= self.samples:
                 break
-        return list(map(Batch.joined, groups))
+        yield Batch.joined(waiting)
+
+    def few(self, number: int) -> list[Batch]:
+        """Enough for the statistics of norms, and for trials."""
+        return replace(self, samples=min(self.samples, FEW_SAMPLES)).draw(number)
 
     def _may_join(self, batch: Batch) -> bool:
         """Batches of large samples are small because more would not fit the memory."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from bayesnas.data.settings import Data
+from bayesnas.errors import UserError
 from bayesnas.runs.settings import Command
 from bayesnas.settings import (
     MAX_CELLS,
@@ -43,6 +44,11 @@ class SearchSettings(Pruning):
     cuda_graphs: bool = setting(
         False, "on a GPU, replay each step as one graph; not yet run on one"
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.budget.drop is not None:
+            raise UserError("budget.drop is for compress: give a search macs, params or latency.")
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bayesnas.graph.compare import full_precision
 from bayesnas.kernels.substitutes import Substituting
 from bayesnas.modules import keeping_modes, start_training
-from bayesnas.surgery.intercept import changing_outputs
+from bayesnas.operators.intercept import changing_outputs
 from bayesnas.task import Batch, Task
 from bayesnas.task.batch import tensors_in
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from bayesnas.graph.recurrent_steps import recur
 from bayesnas.modules import named_tensors
+from bayesnas.operators.intercept import Intercepting, changing_outputs
 from bayesnas.surgery.coupling import Coupling
-from bayesnas.surgery.intercept import Intercepting, changing_outputs
 from bayesnas.surgery.sites import SampleLayout, Sites, along, spread
 
 
@@ -72,11 +72,11 @@ class _SampleGates:
     def __init__(self, sites: Sites, columns: Mapping[str, Tensor]) -> None:
         self._sites, self._columns = sites.layers, columns
 
-    def read(self, name: str, x: Tensor) -> Tensor:
+    def product(self, name: str, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
         site, gates = self._sites[name], self._columns[name]
         if (groups := x.shape[site.axis] // gates.shape[1]) > 1:
             gates = gates.repeat(1, groups)
-        return x * spread(gates, x, site.layout, site.axis)
+        return run(x * spread(gates, x, site.layout, site.axis))
 
     def recur(self, name: str, driven: Tensor, *args: Any) -> list[Tensor]:
         gates = name and spread(self._columns[name], driven, self._sites[name].layout, 2)[0]

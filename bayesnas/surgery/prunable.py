@@ -11,15 +11,15 @@ from bayesnas.errors import UserError
 from bayesnas.graph.compare import TOLERANCE, mismatch
 from bayesnas.graph.latency import operator_picoseconds
 from bayesnas.modules import copy_model, named_tensors
+from bayesnas.operators.intercept import changing_outputs
 from bayesnas.surgery.attention import make_narrow, stock_attentions
 from bayesnas.surgery.check import Checker
 from bayesnas.surgery.cost_model import Cost, mac_cost, parameter_cost, work_cost
 from bayesnas.surgery.coupling import FIXED, Coupling
 from bayesnas.surgery.fold import linear_in
 from bayesnas.surgery.gates import Gating
-from bayesnas.surgery.intercept import changing_outputs
 from bayesnas.surgery.mapping import map_model
-from bayesnas.surgery.moments import Moments
+from bayesnas.surgery.means import BranchMeans, input_means
 from bayesnas.surgery.normalised import normalised_layers
 from bayesnas.surgery.plan import Plan
 from bayesnas.surgery.planning import Planner, module_of
@@ -53,7 +53,7 @@ class Prunable:
         *,
         uniform: bool = False,
     ) -> None:
-        self.task, self.example, self._uniform = task or Task(), Batch.of(example), uniform
+        self.task, self.example, self.adds_biases = task or Task(), Batch.of(example), not uniform
         self.plan = Plan(plain=[] if uniform else normalised_layers(model))
         """From the model as it was given to `model`."""
         self.model = self.plan.apply(copy_model(model))
@@ -85,7 +85,7 @@ class Prunable:
             make_narrow(self.model, path)
 
     def gating(self) -> Gating:
-        return Gating(self.model, self.coupling, self._sites)
+        return Gating(self.model, self.coupling, self.sites)
 
     def legalise(self, keep: Tensor, scores: Tensor, multiple: int = 1) -> Tensor:
         """The nearest mask that `cut` accepts.
@@ -117,6 +117,10 @@ class Prunable:
             for layer in coupling.layers
         }
 
+    def share(self, keep: Tensor) -> float:
+        """Of the dense network's MACs."""
+        return float(self.macs(keep) / self.macs(torch.ones_like(keep)))
+
     def layer_weights(self) -> dict[str, Tensor]:
         """The weight of each convolution and linear layer that is left, by parameter name."""
         parameters = dict(self.model.named_parameters())
@@ -136,19 +140,21 @@ class Prunable:
         tensors = named_tensors(self.model)
         return torch.from_numpy(active_units(self.coupling, self._exists, tensors)[:-1])
 
-    def repair(self, batches: Sequence[Batch], *, refit: bool = True) -> Repair:
-        """Measure what the layers read. Without `refit`, a cut carries over only the means."""
-        moments = Moments(self.model, self.coupling, self._sites, self.task, batches, refit)
-        return Repair(self.model, self.coupling, self._sites, moments, not self._uniform)
+    def mean_repair(self, batches: Sequence[Batch]) -> Repair:
+        """For a cut that leaves the other weights as they are, and carries over only the means."""
+        branches = BranchMeans(self.coupling, sites := self.sites, self.task)
+        with branches.watching(self.model):
+            means = input_means(self.model, sites, self.task, branches.noting(batches))
+        return Repair(self.coupling, sites, means, {}, branches.means.found(), self.adds_biases)
 
     def foldable(self) -> Tensor:
         """The units whose gates `fold` can move into weights, none of which are frozen."""
         tensors, coupling = named_tensors(self.model), self.coupling
         found = ~self._units.locked
-        for name, site in self._sites.layers.items():
+        for name, site in self.sites.layers.items():
             if not tensors[name].requires_grad:
                 found[site.units] = found[coupling.parents[site.units]] = False
-        for unit in self._sites.branches:
+        for unit in self.sites.branches:
             scaled = self._branch_tensors(unit, tensors)
             found[unit] &= bool(scaled) and all(x.requires_grad for x in scaled[:1])
         return torch.from_numpy(found[:-1])
@@ -160,7 +166,7 @@ class Prunable:
         for name, factors in self.gating().columns(gates[None]).items():
             axis = self._all_sites.layers[name].layer.weight_in_axis
             tensors[name].mul_(along(factors, tensors[name], axis))
-        for unit in self._sites.branches:
+        for unit in self.sites.branches:
             for tensor in self._branch_tensors(unit, tensors):
                 tensor.mul_(gates[unit])
 
@@ -176,7 +182,7 @@ class Prunable:
             raise UserError(f"this cut leaves {emptied} no channels; legalise the mask first")
         model = copy_model(self.model)
         added = repair.apply(model, after) if repair else Plan()
-        means = repair.moments.branches if repair else {}
+        means = repair.branches if repair else {}
         expected = self._masked_outputs(model, after, means)
         steps = self._shrink(model, after, means)
         error = mismatch(self._checker.outputs(model, model)[""], expected[""])
@@ -206,7 +212,7 @@ class Prunable:
         return self._units.existing(self.keep)
 
     @property
-    def _sites(self) -> Sites:
+    def sites(self) -> Sites:
         return self._all_sites.within(self.coupling, self._exists)
 
     def _branch_tensors(self, unit: int, tensors: Mapping[str, Tensor]) -> list[Tensor]:
@@ -236,7 +242,7 @@ class Prunable:
         gates = torch.from_numpy(after[None, :-1]).to(next(model.parameters()))
         gates[:, list(self.coupling.branches)] = 1
         with changing_outputs(model, constants):
-            masked = partial(Gating(model, self.coupling, self._sites), gates)
+            masked = partial(Gating(model, self.coupling, self.sites), gates)
             return self._checker.outputs(model, masked, watched)
 
     def _trial(self, after: Mask) -> str | None:

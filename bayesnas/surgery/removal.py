@@ -1,24 +1,27 @@
-"""How much more it costs to remove a whole branch than its gate's curvature says.
+"""What it costs to remove a whole branch, measured by removing it.
 
-A gate scales a branch's mean and its signal together, and the layers after it often cancel much of
-that. In a pretrained ResNet-18, a removal changes the outputs 15 times as much as predicted.
+No curvature predicts so large a step: in a pretrained ResNet-18, a block's removal changes the
+outputs 15 times as much as that of its gate says.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from math import ceil
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.optimize import brentq
 from torch import Tensor, nn
 
+from bayesnas.operators.intercept import changing_outputs
 from bayesnas.surgery.coupling import Coupling
-from bayesnas.surgery.intercept import changing_outputs
 from bayesnas.surgery.sites import along
 from bayesnas.task import Batch, Task
-from bayesnas.task.batch import tensors_in
+from bayesnas.task.likelihoods import Categorical
 
-NUDGE = 0.2
-LEAST_SAMPLES, MOST_SAMPLES = 2, 32
+LEAST_SAMPLES, MOST_SAMPLES = 4, 128
+PARTS = 4  # a loss that is no likelihood's is compared on at least so many batches
 
 
 def constant_branch(
@@ -30,57 +33,61 @@ def constant_branch(
 
 
 @torch.no_grad()
-def removal_factors(
+def removal_losses(
     model: nn.Module,
     coupling: Coupling,
     means: Mapping[int, Tensor],
     task: Task,
     batches: Sequence[Batch],
-) -> Tensor:
-    """For each unit: the change that its removal makes, over that of a nudge, extrapolated.
+    samples: int,
+) -> dict[int, float]:
+    """Twice what each branch in `means` adds to a sample's loss, in the units of the curvature.
 
-    It is at least 1, and 1 for all but the branches in `means`. The two passes for each of those
-    together take about twice as many samples as `batches` have.
+    The trials together take about as many `samples` as the curvature did.
     """
-    factors = torch.ones(coupling.count)
-    if not means:
-        return factors
-    wanted = sum(batch.samples for batch in batches) // len(means)
-    few = _first(list(map(task.without_ignored, batches)), max(wanted, LEAST_SAMPLES))
+    totals, count = dict.fromkeys(means, 0.0), 0
+    wanted = min(max(samples // max(len(means), 1), LEAST_SAMPLES), MOST_SAMPLES) * bool(means)
+    size = wanted if task.likelihood else max(ceil(wanted / PARTS), 2)
     with task.steady(model):
-        plain = [task.run(model, batch.cloned()) for batch in few]
-
-        def distance(unit: int, change: Callable[[Tensor], Tensor]) -> float:
-            with changing_outputs(model, {coupling.branches[unit].path: change}):
-                return sum(
-                    _distance(task, task.run(model, batch.cloned()), outputs, batch)
-                    for batch, outputs in zip(few, plain, strict=True)
-                )
-
-        for unit in means:
-            predicted = distance(unit, lambda x: x * (1 - NUDGE)) / NUDGE**2
-            actual = distance(unit, partial(constant_branch, coupling, means, unit))
-            if actual > predicted > 0:
-                factors[unit] = actual / predicted
-    return factors
+        for whole in map(task.without_ignored, batches):
+            rows = range(min(whole.samples, wanted - count))
+            for start in rows[:: max(size, 1)]:
+                batch = whole.take(rows[start : start + size])
+                plain, count = task.run(model, batch.cloned()), count + batch.samples
+                for unit in means:
+                    constant = partial(constant_branch, coupling, means, unit)
+                    with changing_outputs(model, {coupling.branches[unit].path: constant}):
+                        totals[unit] += _change(task, task.run(model, batch.cloned()), plain, batch)
+    return {unit: total / max(count, 1) for unit, total in totals.items()}
 
 
-def _first(batches: list[Batch], samples: int) -> list[Batch]:
-    few, left = [], min(samples, MOST_SAMPLES)
-    for batch in batches:
-        if count := min(left, batch.samples):
-            few.append(batch.repeated(count))
-            left -= count
-    return few
+def _change(task: Task, outputs: Any, plain: Any, batch: Batch) -> float:
+    """Summed over the samples."""
+    if (likelihood := task.likelihood) is None:  # the curvature is then the squared gradient
+        ours, theirs = (task.figures(x, batch).loss for x in (outputs, plain))
+        return float(batch.samples * (ours - theirs)) ** 2
+    ours, theirs = (task.predictions(x, batch) for x in (outputs, plain))
+    changes, counted = likelihood.imitation(ours, theirs), task.counted(ours, batch)
+    softening = likelihood.softening if isinstance(likelihood, Categorical) else 1
+    return 2 * float((changes if counted is None else changes * counted).sum()) / softening**2
 
 
-def _distance(task: Task, outputs: Any, others: Any, batch: Batch) -> float:
-    if task.likelihood is not None:
-        ours, theirs = (task.predictions(x, batch).double() for x in (outputs, others))
-        return float(task.imitation(ours, theirs, batch))
-    pairs = zip(tensors_in(outputs), tensors_in(others), strict=False)
-    return sum(
-        float((a - b).square().sum())
-        for a, b in pairs
-        if a.is_floating_point() and a.shape == b.shape
-    )
+def branch_importance(loss: float, inner: Sequence[np.ndarray]) -> float:
+    """The price of the whole branch above which removing it beats narrowing it.
+
+    `inner` has the losses of each group in it. At a price `p` for all its `n` units, a unit goes if
+    its loss is under `p / n`, so keeping the branch costs the sum of the lesser of the two.
+    """
+    if not np.isfinite(loss):
+        return float(np.finfo(np.float32).max ** 0.5)
+    total = sum(losses.sum() for losses in inner)
+    if not (loss > 0 and total > 0):
+        return max(loss, 0)
+    emptying = max(losses.max() * len(losses) for losses in inner) * len(inner)
+    if loss >= total * (1 - 1e-9):
+        return emptying * loss / total
+
+    def narrowing(price: float) -> float:
+        return sum(np.minimum(x, price * emptying / len(x) / len(inner)).sum() for x in inner)
+
+    return emptying * brentq(lambda price: narrowing(price) / loss - 1, 0, 1)

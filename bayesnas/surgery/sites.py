@@ -99,3 +99,16 @@ def spread(values: Tensor, x: Tensor, layout: SampleLayout | None, axis: int | N
         values = values.repeat(length // len(values), 1)
     before = axis is not None and axis % x.dim() < layout.axis
     return (values.t() if before else values).reshape(sizes).to(x.dtype)
+
+
+def by_sample(values: Tensor, layout: SampleLayout | None, axis: int, samples: int) -> Tensor:
+    """The reverse of `spread`: `[samples, n]`, or one row where they cannot be told apart."""
+    width = values.shape[axis]
+    if layout is None or layout.axis >= values.dim() or layout.axis == axis % values.dim():
+        return values.movedim(axis, -1).reshape(-1, width).sum(0, keepdim=True)
+    length = values.shape[layout.axis]
+    rows = values.movedim((layout.axis, axis), (0, -1)).reshape(length, -1, width).sum(1)
+    run = layout.run if length != samples and layout.run else max(length // samples, 1)
+    if length % (samples * run):
+        return rows.sum(0, keepdim=True)
+    return rows.view(-1, samples, run, width).sum((0, 2))

@@ -19,8 +19,8 @@ _PRODUCTS = {name for name, entry in OPERATORS.items() if entry.multiplies}
 class LayerWatcher(Protocol):
     """Both get the name of the layer's weight."""
 
-    def read(self, name: str, x: Tensor) -> Tensor:
-        """What the layer is to read in place of `x`."""
+    def product(self, name: str, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+        """The layer's result. `run` gives it for `x`, or for anything in its place."""
 
     def recur(self, name: str, *args: Any) -> list[Tensor]:
         """Run a recurrent pass from the arguments of `recur`."""
@@ -43,12 +43,15 @@ class Intercepting(TorchFunctionMode):
         """The layer reads the tensor before its weight, or after it if there is none before."""
         leaves, layout = pytree.tree_flatten((args, kwargs))
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+
+        def run(read: int, x: Tensor) -> Tensor:
+            args, kwargs = pytree.tree_unflatten([*leaves[:read], x, *leaves[read + 1 :]], layout)
+            return func(*args, **kwargs)
+
         for order, place in enumerate(places):
             if name := self._names.get(id(leaves[place])):
                 read = places[order - 1 if order else 1]
-                leaves[read] = self._watcher.read(name, leaves[read])
-                args, kwargs = pytree.tree_unflatten(leaves, layout)
-                break
+                return self._watcher.product(name, leaves[read], partial(run, read))
         return func(*args, **kwargs)
 
     def _step(self, operator: Any, *args: Any) -> Any:

@@ -1,0 +1,141 @@
+"""Kronecker factors of the Gauss-Newton matrix, from one forward and one backward pass a batch.
+
+For a layer `y = W x`, the curvature of a sample's loss in `W` is taken to be `A (x) G`. `A` is the
+second moment of `x`, or of its patches, over the positions. `G` is that of the estimator's vector
+at `y`, summed over the positions. A change `D` of the weight then adds `tr(G D A D^T) / 2`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bayesnas.curvature.gram import Gram
+from bayesnas.curvature.stream import Estimator, differentiating
+from bayesnas.graph.recurrent_steps import recur
+from bayesnas.modules import named_tensors
+from bayesnas.operators.channels.flow import Layer
+from bayesnas.operators.intercept import Intercepting
+from bayesnas.operators.products import Product
+from bayesnas.task import Batch
+
+MOST_ENTRIES = 2**28  # of one factor: up to 16,384 inputs are related to each other
+# Positions are sampled, down to so many rows in all and so many for each column of a factor.
+ENOUGH_ROWS, ROWS_A_COLUMN = 8192, 12
+
+Reading = Callable[[str, "Factors", Tensor, Tensor, int], None]
+"""Gets a weight's name and factors, its input, the vector there, and the batch's samples."""
+
+
+class Factors:
+    """Of one weight. Positions that have no effect on the loss, such as padding, do not count.
+
+    A convolution's positions count by the size of their effect, so that an image's background
+    does not crowd out its subject. For tokens, that would only add noise.
+    """
+
+    def __init__(self, layer: Layer, weight: Tensor, most_entries: int) -> None:
+        self.product = product = Product(layer, weight)
+        groups, outputs, inputs = product.matrix(weight).shape
+        self.inputs = Gram(weight, groups, inputs, most_entries, product.taps)
+        self._outputs = Gram(weight, groups, outputs, most_entries)
+        self.convolves, self.samples = weight.dim() > 2, 0
+
+    def outputs(self) -> Iterator[tuple[slice, Tensor]]:
+        """The blocks of `G`, each with its rows of the weight."""
+        positions = self._outputs.total / max(self.samples, 1)
+        for span, block in zip(
+            self._outputs.spans, self._outputs.blocks(centred=False), strict=True
+        ):
+            yield span, block.mul_(positions)
+
+    def average(self, over_ranks: Callable[[Sequence[Tensor]], None]) -> None:
+        self.inputs.average(over_ranks)
+        self._outputs.average(over_ranks)
+
+    def add(self, x: Tensor, vector: Tensor, share: float) -> None:
+        """`share` is this batch's part of all the samples."""
+        vector = self.product.outputs(vector)
+        sizes = torch.linalg.vector_norm(vector, dim=(0, 2), dtype=self.inputs.total.dtype)
+        if not (largest := sizes.max()) > 0:  # a NaN is passed on, for the caller to notice
+            weights = torch.ones_like(sizes) + largest
+        else:
+            weights = (sizes / largest).square() if self.convolves else sizes.sign()
+        columns = max(self.inputs.widest, self._outputs.widest)
+        wanted = max(share * max(ENOUGH_ROWS, ROWS_A_COLUMN * columns), 1)
+        chances = (weights * (wanted / weights.sum())).clamp(max=1)
+        if (weights != 0).sum() <= wanted:
+            chances = chances.sign()
+        # Evenly spaced in their order, the rows would fall into step with an image's width.
+        rows = (~(torch.rand_like(chances) >= chances)).nonzero()[:, 0]
+        if len(rows):
+            weights = weights * ((weights != 0).sum() / weights.sum())
+            self.inputs.add(self.product.inputs(x, rows), weights[rows] / chances[rows])
+            # A rare row has a tiny vector and a huge weight, so the two are joined first.
+            scaled = vector[:, rows] / chances[rows, None].sqrt()
+            self._outputs.add(scaled, torch.ones_like(chances[rows]))
+
+
+def kronecker_factors(
+    model: nn.Module,
+    layers: Mapping[str, Layer],
+    batches: Iterable[Batch],
+    samples: int,
+    estimator: Estimator,
+    most_entries: int = MOST_ENTRIES,
+    reading: Reading | None = None,
+) -> dict[str, Factors]:
+    """For the weights that `layers` name. `samples` is about how many the batches have."""
+    tensors, task = named_tensors(model), estimator.task
+    weights = {name: tensors[name] for name in layers}
+    factors = {name: Factors(layers[name], w, most_entries) for name, w in weights.items()}
+    like = next(tensor for tensor in tensors.values() if tensor.is_floating_point())
+    with torch.inference_mode(False), torch.enable_grad(), differentiating(model, []):
+        for batch in filter(lambda batch: batch.samples, map(task.without_ignored, batches)):
+            watcher = _Watcher(factors, like, batch.samples, batch.samples / samples, reading)
+            with task.steady(model), Intercepting(weights, watcher):
+                outputs = task.run(model, batch := batch.cloned())
+            list(estimator.through_loss(outputs, batch, [watcher.anchor]))  # the hooks do the work
+            del outputs
+            for found in factors.values():
+                found.samples += batch.samples
+    return factors
+
+
+class _Watcher:
+    """Adding `anchor` makes a copy that no later step in place can hide from its hook."""
+
+    def __init__(
+        self,
+        factors: Mapping[str, Factors],
+        like: Tensor,
+        samples: int,
+        share: float,
+        reading: Reading | None,
+    ) -> None:
+        self._factors, self._samples, self._share, self._reading = factors, samples, share, reading
+        self.anchor = like.new_zeros((), requires_grad=True)
+
+    def product(self, name: str, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+        if not torch.is_grad_enabled():
+            return run(x)
+        x = x + self.anchor
+        if self._reading:
+            x.register_hook(partial(self._read, name, x.detach()))
+        y = run(x) + self.anchor
+        y.register_hook(partial(self._factors[name].add, x.detach(), share=self._share))
+        return y
+
+    def recur(self, name: str, driven: Tensor, weight: Tensor, *args: Any) -> list[Tensor]:
+        driven = driven + self.anchor
+        results = recur(driven, weight, *args)
+        if name and driven.requires_grad:
+            x = torch.cat([args[1][0][None], results[0][:-1]]).detach()
+            driven.register_hook(partial(self._factors[name].add, x, share=self._share))
+        return results
+
+    def _read(self, name: str, x: Tensor, vector: Tensor) -> None:
+        assert self._reading is not None
+        self._reading(name, self._factors[name], x, vector, self._samples)

@@ -1,0 +1,69 @@
+"""Any layer as one matrix product: a row of inputs and a row of outputs for each position."""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+from bayesnas.graph.nodes import arguments, op_name, shape
+from bayesnas.operators.channels.flow import Layer
+
+
+class Product:
+    """A convolution's row of inputs is its patch: `taps` values of each channel, side by side.
+
+    Each of a convolution's `groups` is a product of its own, so every matrix has them on axis 0.
+    """
+
+    def __init__(self, layer: Layer, weight: Tensor) -> None:
+        self._layer, self._kernel = layer, weight.shape[2:]
+        self.groups = arguments(layer.node)[6] if op_name(layer.node).startswith("conv") else 1
+        self.channels, self.taps = weight.shape[layer.weight_in_axis], prod(self._kernel)
+        # From the end: a single sample may have lost its batch axis.
+        self._in_axis = -1 if layer.recurs else layer.data_axis - len(shape(layer.source))
+        self._out_axis = -1 if layer.recurs else layer.out_axis - len(shape(layer.node))
+        self._patches: tuple[torch.Size, Tensor] | None = None
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """`[groups, outputs, inputs]`."""
+        weight = weight.movedim(self._layer.weight_in_axis, 1)
+        return weight.reshape(self.groups, -1, self.channels * self.taps)
+
+    def weight(self, matrix: Tensor) -> Tensor:
+        """The reverse of `matrix`."""
+        weight = matrix.reshape(-1, self.channels, *self._kernel)
+        return weight.movedim(1, self._layer.weight_in_axis)
+
+    def outputs(self, y: Tensor) -> Tensor:
+        """`[groups, rows, outputs]`."""
+        y = y.movedim(self._out_axis, -1)
+        return y.reshape(-1, self.groups, y.shape[-1] // self.groups).transpose(0, 1)
+
+    def inputs(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
+        """`[groups, rows, inputs]`. With `rows`, only their patches are built."""
+        sizes = x.shape[x.dim() - len(self._kernel) :]
+        pixels = x.movedim(self._in_axis, -1).reshape(-1, self.groups * self.channels)
+        if self._kernel:
+            patches = self._places(sizes, x.device)
+            rows = torch.arange(len(x) * len(patches), device=x.device) if rows is None else rows
+            places = patches[rows % len(patches)]
+            found = pixels[(rows // len(patches) * sizes.numel())[:, None] + places.clamp(min=0)]
+            found = found.mul_(places[..., None] >= 0).mT
+        else:
+            found = pixels if rows is None else pixels[rows]
+        return found.reshape(len(found), self.groups, self.channels * self.taps).transpose(0, 1)
+
+    def _places(self, sizes: torch.Size, device: torch.device) -> Tensor:
+        """`[positions, taps]`: the pixel under each tap, or -1 in the padding.
+
+        The layer's own operator finds them, from numbered pixels and one-hot filters.
+        """
+        if self._patches is None or self._patches[0] != sizes:
+            node, exact = self._layer.node, torch.float64
+            filters = torch.eye(self.taps, dtype=exact).view(self.taps, 1, *self._kernel)
+            filters = filters.movedim(1, self._layer.weight_in_axis)
+            numbers = torch.arange(1, sizes.numel() + 1, dtype=exact).view(1, 1, *sizes)
+            options = [1 if place == 6 else x for place, x in enumerate(arguments(node))][3:]
+            found = node.target(numbers, filters, None, *options)  # type: ignore[operator]
+            self._patches = sizes, (found.reshape(self.taps, -1).t().long() - 1).to(device)
+        return self._patches[1]
