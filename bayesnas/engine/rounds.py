@@ -16,6 +16,7 @@ from bayesnas.task import Batch
 
 LEAST_BATCH = 32  # smaller ones are joined: they are slow, and their norm statistics are biased
 FEW_SAMPLES = 512
+CLEARLY = 0.1  # a smaller gain in the loss of a few samples may be chance
 
 
 @dataclass
@@ -45,8 +46,8 @@ class PenalisedFit:
 class Calibration:
     """The batches that each round measures on: at least so many `samples` over all ranks.
 
-    With a `loss`, norms get new statistics only if those lower it. A model that has not trained has
-    statistics from all its data, which a small cut changes less than a few samples would.
+    With a `loss`, norms get new statistics only if those clearly lower it. A model that has not
+    trained has statistics from all its data, and a few samples' are often worse.
     """
 
     trainer: Trainer
@@ -117,7 +118,7 @@ class Calibration:
                 trainer.task.run(model, batch.cloned())
             for norm, momentum in momenta.items():
                 norm.momentum = momentum
-        if self.loss and before is not None and before <= self.loss(others):
+        if self.loss and before is not None and before - CLEARLY * abs(before) <= self.loss(others):
             for buffer, values in stored:
                 buffer.copy_(values)
         trainer.hardware.share(model.buffers())

@@ -20,6 +20,7 @@ RIDGE, RIDGE_A_COLUMN = 0.002, 0.15
 # A column with less than this share of the usual variance may only be quiet on these samples.
 QUIET = 0.003
 OUTPUT_RIDGE = 0.01
+MOST_LEVERAGE = 0.7
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Inputs:
     span: slice
     deviation: Tensor
     correlation: Tensor
+    rows: float  # that they were measured on
 
     def refitted(self, matrix: Tensor, lost: Tensor) -> Tensor:
         """These columns of a weight, reading the least-squares estimates of the `lost` ones."""
@@ -47,10 +49,10 @@ def input_blocks(factors: Factors, *, centred: bool) -> list[Inputs]:
     gram, found = factors.inputs, []
     for span, block in zip(gram.spans, gram.blocks(centred=centred), strict=True):
         variance = block.diagonal(0, 1, 2)
-        ridge = RIDGE + RIDGE_A_COLUMN * variance.shape[1] / gram.rows
+        ridge = _ridge(variance.shape[1], rows := float(gram.rows))
         rounding = (1e-5 * gram.mean[:, span]).square()
         floor = QUIET * variance.clamp(min=0).median(1, keepdim=True).values + rounding
-        found.append(Inputs(span, *_shrunk(block, ridge, floor)))
+        found.append(Inputs(span, *_shrunk(block, ridge, floor), rows))
     return found
 
 
@@ -63,7 +65,11 @@ def whitened(factors: Factors, weight: Tensor) -> Tensor:
     return torch.cat(parts, 2)
 
 
-def _shrunk(block: Tensor, ridge: Tensor | float, floor: Tensor | float) -> tuple[Tensor, Tensor]:
+def _ridge(columns: int, rows: float) -> float:
+    return RIDGE + RIDGE_A_COLUMN * columns / rows
+
+
+def _shrunk(block: Tensor, ridge: float, floor: Tensor | float) -> tuple[Tensor, Tensor]:
     variance = block.diagonal(0, 1, 2).clamp(min=0)
     scale = (variance * (1 + ridge) + floor).rsqrt().nan_to_num(0, 0)
     block.mul_(scale[:, None]).mul_(scale[..., None]).diagonal(0, 1, 2).fill_(1)
@@ -95,6 +101,15 @@ class Conditioned:
             self.unrepaired[units] = _summed(block @ weight * weight)
         inverse = torch.cholesky_inverse(_root(inputs.correlation))
         self._inverse = inverse[:, columns[:, None], columns]
+        ridge = _ridge(width := inverse.shape[1], inputs.rows)
+        freedom = 1 - ridge / (1 + ridge) * float(inverse.diagonal(0, 1, 2).mean())
+        self._leverage, self._staying = max(freedom, 0) / inputs.rows, width - len(order)
+
+    @property
+    def _optimism(self) -> float:
+        """How much worse a refit does on new samples, by generalised cross-validation."""
+        leverage = self._leverage * (self._staying + len(self._owners))
+        return (1 - min(leverage, MOST_LEVERAGE)) ** -2
 
     def alone(self) -> np.ndarray:
         """Each unit's loss if it is the next to go."""
@@ -105,7 +120,7 @@ class Conditioned:
                 losses[units] = _summed(weight.square().sum(3, keepdim=True) / block)
             else:
                 losses[units] = _summed(_solved(_root(block), weight).square())
-        return losses
+        return losses * self._optimism
 
     def in_turn(self, units: Ids, *, remove: bool = False) -> np.ndarray:
         """The loss of each of `units` once those before it have gone."""
@@ -120,6 +135,7 @@ class Conditioned:
         root = _root(rows[..., gone])
         errors = _solved(root, self._weight[:, gone])
         losses = np.bincount(self._owners[going], _summed(errors.square()), self._count)
+        losses *= self._optimism
         if remove:
             links = _solved(root, rows[..., left])
             self._inverse = self._inverse[:, left][..., left].baddbmm_(links.mT, links, alpha=-1)

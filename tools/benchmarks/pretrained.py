@@ -21,7 +21,7 @@ class Case:
     batches: object
     score: object
     shares: tuple[float, ...]
-    blocks: nn.Module | None = None  # if set, shares are of the weights in its linear layers
+    blocks: nn.Module | None = None  # if set, shares are of its MACs: all but the output layer's
 
 
 def distilbert(data):
@@ -80,7 +80,7 @@ def _language_model(data, name, shares):
         return math.exp(sum(model(**batch).loss.item() for batch in test) / len(test))
 
     model = hf.AutoModelForCausalLM.from_pretrained(name)
-    return Case(model, batches, score, shares, model.transformer.h)
+    return Case(model, batches, score, shares, model.transformer)
 
 
 def distilgpt2(data):
