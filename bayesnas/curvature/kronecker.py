@@ -62,7 +62,7 @@ class Factors:
         if not (largest := sizes.max()) > 0:  # a NaN is passed on, for the caller to notice
             weights = torch.ones_like(sizes) + largest
         else:
-            weights = (sizes / largest).square() if self.convolves else sizes.sign()
+            weights = sizes / largest if self.convolves else sizes.sign()
         columns = max(self.inputs.widest, self._outputs.widest)
         wanted = max(share * max(ENOUGH_ROWS, ROWS_A_COLUMN * columns), 1)
         chances = (weights * (wanted / weights.sum())).clamp(max=1)
