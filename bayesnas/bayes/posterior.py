@@ -1,4 +1,4 @@
-"""The diagonal Laplace posterior about trained weights, and predictions from its draws.
+"""The Laplace posterior about trained weights, and predictions from its draws.
 
 variance = laplace_variance(weight, curvature, samples)
 outputs = torch.stack([network(w) for w in draws(weight, scale * variance, 32, generator)])
@@ -17,6 +17,12 @@ from bayesnas.bayes import updates
 COARSE_SCALES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 REFINEMENTS = 2
 NOISE_STEPS = 100
+DECADES, BISECTIONS = range(-8, 2), 4  # of the widest scale
+
+
+def prior_variance(weight: Tensor) -> Tensor:
+    """The mean square of the weights that are not pruned."""
+    return weight.square().sum() / weight.count_nonzero().clamp(min=1)
 
 
 def laplace_variance(weight: Tensor, curvature: Tensor, samples: int) -> Tensor:
@@ -25,9 +31,8 @@ def laplace_variance(weight: Tensor, curvature: Tensor, samples: int) -> Tensor:
     The tensor is one group, whose prior variance is the mean square of its weights. A weight of
     exactly zero was pruned, and stays zero.
     """
-    alive = weight != 0
-    prior = weight.to(curvature).square().sum() / alive.sum().clamp(min=1)
-    return updates.posterior_variance(prior, samples * curvature) * alive
+    prior = prior_variance(weight.to(curvature))
+    return updates.posterior_variance(prior, samples * curvature) * (weight != 0)
 
 
 def draws(
@@ -84,3 +89,23 @@ def best_scale(merit: Callable[[float], float]) -> float:
         factor **= 0.5
         best = best_with(best / factor, best * factor)
     return best
+
+
+def widest_scale(merit: Callable[[float], float], tolerance: float) -> float:
+    """The largest factor on the variances whose `merit` is within `tolerance` of the highest.
+
+    Held-out data that are like the training data hardly tell small factors apart, so the very
+    best one is a matter of chance, and often says that the model is sure everywhere.
+    """
+    tried = {scale: merit(scale) for scale in (0.0, *(10.0**power for power in DECADES))}
+
+    def widest() -> float:
+        known = {scale: value for scale, value in tried.items() if not math.isnan(value)}
+        return max((s for s in known if known[s] >= max(known.values()) - tolerance), default=0.0)
+
+    factor = 10.0
+    for _ in range(BISECTIONS if widest() else 0):
+        factor **= 0.5
+        wider = widest() * factor
+        tried[wider] = merit(wider)
+    return widest()

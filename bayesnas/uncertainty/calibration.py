@@ -50,7 +50,10 @@ def calibrate(
     validation = some(loaders.validation.split, samples)
     scored = some((loaders.test or loaders.validation).split, OTHER_SPLITS * samples)
     batches = some(loaders.train.split, OTHER_SPLITS * samples)
-    posterior = laplace(model, batches, validation, draws=DRAWS, training_samples=training)
+    # Kronecker factors would make the file several times as large as the network.
+    posterior = laplace(
+        model, batches, validation, covariance="diagonal", draws=DRAWS, training_samples=training
+    )
     figures = {
         "scale": posterior.scale,
         "draws": posterior.draws,

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from bayesnas.bayes.posterior import laplace_variance
-from bayesnas.curvature import hessian_diagonal
 from bayesnas.curvature.stream import measuring, with_samples
 from bayesnas.errors import UserError, first_line
 from bayesnas.modules import copy_model
@@ -17,6 +16,7 @@ from bayesnas.settings import from_keywords
 from bayesnas.task import Batch, Loss, Task, task_for
 from bayesnas.task.likelihoods import LIKELIHOODS, Gaussian
 from bayesnas.uncertainty.held_out import in_memory
+from bayesnas.uncertainty.measure import measured
 from bayesnas.uncertainty.posterior import Posterior
 from bayesnas.uncertainty.reading import channel_axis, in_logits
 from bayesnas.uncertainty.settings import LaplaceSettings
@@ -52,15 +52,19 @@ def laplace(
         point = Posterior(model, certain, task, 0.0, draws=checked.draws, seed=checked.seed)
         point = _fitted(point, held_out, like.device)
 
-        curvatures, read = _curvatures(point, batches, loss, checked.curvature, generator)
-        samples = checked.training_samples or read
-        variances = {
-            name: laplace_variance(weights[name].detach(), curvature, samples)
-            for name, curvature in curvatures.items()
-        }
-        if not all(variance.isfinite().all() for variance in variances.values()):
-            raise UserError("The curvature is not finite: check the training inputs for NaNs.")
-        return replace(point, variances=variances).tuned(held_out, checked.scale)
+        with _seeded(checked.seed, like.device):
+            posterior = measured(point, batches, loss, checked)
+        return posterior.tuned(held_out, checked.scale)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """The factors sample their positions from the global generator."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield
 
 
 @torch.inference_mode(False)
@@ -87,7 +91,7 @@ def _held_out_task(model: nn.Module, first: Any, loss: Loss) -> Task:
 def _fitted(point: Posterior, held_out: list[Batch], device: torch.device) -> Posterior:
     """With outputs read as they are meant, and the noise that scales a Gaussian's curvature."""
     name, example = type(point.model).__name__, held_out[0].repeated(2)
-    point = replace(point, task=in_logits(point, held_out[0]))
+    point = in_logits(point, held_out[0])
     if regresses := isinstance(point.task.likelihood, Gaussian):
         example = example.map(lambda tensor: tensor.to(device))
         point = replace(point, channel_axis=channel_axis(point.model, point.task, example))
@@ -103,20 +107,3 @@ def _fitted(point: Posterior, held_out: list[Batch], device: torch.device) -> Po
     if scores["rmse"] == 0:
         raise UserError("The model has no error on the validation data, so the noise is unknown.")
     return replace(point, task=replace(point.task, likelihood=Gaussian(scores["rmse"])))
-
-
-def _curvatures(
-    point: Posterior, batches: Iterable[Any], loss: Loss, method: str, generator: torch.Generator
-) -> tuple[dict[str, Tensor], int]:
-    """And how many samples counted. Training batches may have another form, or no targets."""
-    (first, stream), read = with_samples(batches), 0
-    task = task_for(point.model, first, loss, measuring=True)
-    task = replace(task, likelihood=point.task.likelihood, pick=point.task.pick)
-
-    def counted() -> Iterator[Batch]:
-        nonlocal read
-        for raw in stream:
-            yield (batch := task.load(raw))
-            read += task.without_ignored(batch).samples
-
-    return hessian_diagonal(point.model, counted(), task, method, generator=generator), read

@@ -20,8 +20,8 @@ LEAST_PROBABILITY = 1e-12  # the squared slope of its logarithm still fits in fl
 WILD_VARIANCE, WILD_DRAWS = 25.0, 8
 
 
-def in_logits(point: Posterior, batch: Batch) -> Task:
-    """The task, with a final softmax or sigmoid undone.
+def in_logits(point: Posterior, batch: Batch) -> Posterior:
+    """With a final softmax or sigmoid undone.
 
     Logits can look like probabilities by chance, but not for weights far from the trained ones.
     """
@@ -35,11 +35,12 @@ def in_logits(point: Posterior, batch: Batch) -> Task:
         return not any(((drawn.sum(likelihood.axis) - 1).abs() > 0.02).any() for drawn in values)
 
     if not isinstance(likelihood, Categorical | Bernoulli) or not are_probabilities(point):
-        return task
+        return point
     wild = {name: value + WILD_VARIANCE for name, value in point.variances.items()}
     if not are_probabilities(replace(point, variances=wild, scale=1.0, draws=WILD_DRAWS)):
-        return task
-    return replace(task, pick=_logarithms if isinstance(likelihood, Categorical) else _log_odds)
+        return point
+    pick = _logarithms if isinstance(likelihood, Categorical) else _log_odds
+    return replace(point, task=replace(task, pick=pick), squashes=True)
 
 
 def _logarithms(outputs: Any, batch: Batch) -> Tensor:

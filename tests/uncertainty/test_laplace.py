@@ -31,16 +31,18 @@ def test_intervals_cover_and_widen_away_from_the_data():
     assert 0.92 <= ((low <= targets) & (targets <= high)).float().mean() <= 0.98
     assert near.noise_variance.sqrt().mean() == pytest.approx(NOISE, rel=0.2)
     assert far.model_variance.mean() > 5 * near.model_variance.mean() > 0
+    assert posterior.scores(task.shifted)["coverage"] > 0.75
 
 
-def test_an_overconfident_classifier_gets_likelier_and_better_calibrated():
+@pytest.mark.parametrize("covariance", ["kronecker", "diagonal"])
+def test_an_overconfident_classifier_gets_likelier_and_better_calibrated(covariance):
     torch.manual_seed(0)
     model, inputs = nn.Linear(5, 3), torch.randn(2100, 5)
     targets = torch.multinomial(model(2 * inputs).softmax(1), 1)[:, 0]
     model.weight.data *= 12
     parts = zip(*(x.split([100, 1000, 1000]) for x in (inputs, targets)), strict=True)
     train, validation, test = ([part] for part in parts)
-    posterior = laplace(model, train, validation)
+    posterior = laplace(model, train, validation, covariance=covariance)
     after, before = posterior.scores(test), replace(posterior, scale=0).scores(test)
     assert after["log_likelihood"] > before["log_likelihood"] + 0.3
     assert after["ece"] < before["ece"] / 3
@@ -97,6 +99,9 @@ def test_outputs_for_each_position_of_signals_of_any_length(loss):
         ([(X * torch.nan, Y)], [(X, Y)], {}, "curvature is not finite"),
         ([(X, Y)], [(X, Y)], {"loss": "hinge"}, "Unknown loss 'hinge'"),
         ([(X, Y)], [(X, Y)], {"darws": 4}, "did you mean draws"),
+        ([(X, Y * 0 - 100)], [(X, Y)], {}, "training batches have no label that counts"),
+        ([(X, Y)], [(X, Y)], {"covariance": "full"}, "one of kronecker, diagonal"),
+        ([(X, Y)], [(X, Y)], {"covariance": "kronecker", "curvature": "diagonal"}, "no Kronecker"),
         ([(X, Y)], [(X, Y)], {"draws": 1}, "draws=1 is out of range"),
     ],
 )

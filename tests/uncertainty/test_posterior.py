@@ -7,7 +7,13 @@ import pytest
 import torch
 from torch import func, nn
 
-from bayesnas.bayes.posterior import best_scale, draws, laplace_variance, noise_variance
+from bayesnas.bayes.posterior import (
+    best_scale,
+    draws,
+    laplace_variance,
+    noise_variance,
+    widest_scale,
+)
 from bayesnas.task import Task
 from bayesnas.task.likelihoods import Bernoulli, Categorical
 from bayesnas.uncertainty import Classes, Posterior, Values, laplace
@@ -28,6 +34,7 @@ def test_a_linear_model_on_orthogonal_inputs_gets_the_exact_posterior():
     weight, held, new = model.weight.detach()[0], random(50, 3), random(5, 3)
     errors = 0.3 * random(50)
     options = {"loss": "mse", "curvature": "exact", "scale": 1, "draws": 4000}
+    options["covariance"] = "diagonal"
     posterior = laplace(model, [(inputs, None)], [(held, held @ weight + errors)], **options)
 
     prior = torch.eye(3) / weight.square().mean()
@@ -47,7 +54,8 @@ def test_a_classifiers_variances_are_those_of_the_gauss_newton_diagonal(loss):
     )
     targets = torch.randint(3, [9]) if loss == "cross_entropy" else torch.randint(2, [9, 3])
     batches = list(zip(inputs.split(5), targets.split(5), strict=True))
-    found = laplace(model, batches, batches, loss=loss, curvature="exact", training_samples=18)
+    options = {"covariance": "diagonal", "curvature": "exact", "training_samples": 18}
+    found = laplace(model, batches, batches, loss=loss, **options)
 
     weights = {name: weight.detach() for name, weight in model.named_parameters()}
     jacobians = func.jacrev(lambda w: func.functional_call(model, w, inputs))(weights)
@@ -107,6 +115,14 @@ def test_the_best_scale_is_found_and_may_be_zero():
 
     assert best_scale(merit) == pytest.approx(0.02, rel=0.3)
     assert best_scale(lambda scale: -scale) == 0
+
+
+def test_the_widest_scale_gives_up_no_more_than_the_tolerance():
+    def merit(scale):
+        return math.nan if scale > 1 else -abs(scale - 0.01) * 100
+
+    assert 0.04 / 1.16 < widest_scale(merit, 3) <= 0.04
+    assert widest_scale(lambda scale: -1e12 * scale, 3) == 0
 
 
 def test_scores_of_small_cases():

@@ -87,7 +87,8 @@ def test_a_posterior_of_format_1_still_opens(capsys):
 def test_a_loaded_export_has_a_posterior(finished):
     model, batches = torch.export.load(finished / "model.pt2").module(), []
     batches.append((images := torch.rand(8, 1, 8, 8), model(images).argmax(1)))
-    outputs = laplace(model, batches, batches, scale=1e-4).outputs(images)
+    posterior = laplace(model, batches, batches, scale=1e-4)
+    outputs = posterior.outputs(images)
     torch.testing.assert_close(outputs.mean(0), model(images), rtol=0, atol=0.01)
     assert outputs.std(0).min() > 0
 

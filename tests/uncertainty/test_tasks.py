@@ -34,7 +34,8 @@ def test_several_inputs(form):
 @pytest.mark.parametrize("kind", ["classifier", "gpt2"])
 def test_padding_counts_nowhere(kind):
     model, short, long = text_model(kind), padded(kind), padded(kind, 6, filler=2)
-    first, second = (laplace(model, [batch], [batch], **FIXED) for batch in (short, long))
+    options = FIXED | {"covariance": "diagonal"}
+    first, second = (laplace(model, [batch], [batch], **options) for batch in (short, long))
     torch.testing.assert_close(first.variances, second.variances)
     assert first.scores([short]) == pytest.approx(second.scores([long]))
 
@@ -44,6 +45,15 @@ def test_padding_counts_nowhere(kind):
     chances = first.predict(input_ids=torch.tensor(TEXTS[:1])).probabilities
     assert chances.shape[-1] == WORDS
     torch.testing.assert_close(chances.sum(-1), torch.ones_like(chances[..., 0]))
+
+
+@pytest.mark.parametrize("kind", ["classifier", "gpt2", "llama"])
+def test_what_the_padding_holds_does_not_reach_the_factors(kind):
+    model, batches = text_model(kind), [padded(kind, 6, filler) for filler in (0, 2)]
+    first, second = (laplace(model, [batch], [batch], scale=1, draws=4) for batch in batches)
+    assert len(first.correlations) >= 4
+    torch.testing.assert_close(first.variances, second.variances)
+    assert first.scores(batches[:1]) == pytest.approx(second.scores(batches[1:]))
 
 
 @pytest.mark.parametrize(
