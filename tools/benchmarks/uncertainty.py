@@ -5,7 +5,8 @@
 
 `regression` and `digits` compare the Laplace posterior with Monte Carlo dropout and mean-field
 variational inference. Each picks among three values of one knob on the first seed's validation
-data, and then tunes its scale on every seed's. `compressed` takes the runs of compress/lenet5.sh.
+data, and then tunes its scale on every seed's. `compressed` takes the runs of compress/lenet5.sh,
+and compares with temperature scaling on MNIST's test images, upright and rotated.
 """
 
 import argparse
@@ -18,9 +19,10 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from bayesnas.bayes.posterior import best_scale
+from bayesnas.bayes.posterior import best_scale, widest_scale
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.data.settings import Data
@@ -33,6 +35,8 @@ from tools.benchmarks.table import report
 from tools.benchmarks.uncertainty_peers import METHODS
 
 NOISE, COVERAGE, WEIGHT_DECAY = 0.2, (0.92, 0.98), 5e-4
+LEAST_SHIFTED_COVERAGE = 0.85
+ANGLES = (15, 30, 45, 60, 75, 90)
 
 
 @dataclass
@@ -75,7 +79,7 @@ def _two_hidden_layers(inputs, outputs):
     return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(64, outputs))
 
 
-def trial(task, method, knob):
+def trial(task, method, knob, tolerance):
     """The validation log-likelihood, and a function that scores the test data."""
     torch.manual_seed(task.settings.seed)
     began, model = time.process_time(), task.build()
@@ -86,7 +90,11 @@ def trial(task, method, knob):
         found = predict_held_out(sampler_at(scale), batches, task.objective, noise)
         return found.scores(), found.noise
 
-    scale = best_scale(lambda scale: scores(scale, task.validation)[0]["log_likelihood"])
+    def merit(scale):
+        found = predict_held_out(sampler_at(scale), task.validation, task.objective)
+        return found.scores()["log_likelihood"] * len(found.targets)
+
+    scale = widest_scale(merit, tolerance) if tolerance else best_scale(merit)
     validation, noise = scores(scale, task.validation)
     seconds = time.process_time() - began
 
@@ -103,14 +111,17 @@ def trial(task, method, knob):
 
 def contest(make_task, device, seeds):
     tasks = [make_task(seed, device) for seed in seeds]
-    for name, (method, knobs) in METHODS.items():
-        tried = {knob: trial(tasks[0], method, knob) for knob in knobs}
+    for name, (method, knobs, tolerance) in METHODS.items():
+        run = partial(trial, method=method, tolerance=tolerance)
+        tried = {knob: run(tasks[0], knob=knob) for knob in knobs}
         print(name, {knob: merit for knob, (merit, _) in tried.items()}, file=sys.stderr)
         knob = max(tried, key=lambda knob: tried[knob][0])
-        outcomes = [tried[knob][1](), *(trial(task, method, knob)[1]() for task in tasks[1:])]
+        outcomes = [tried[knob][1](), *(run(task, knob=knob)[1]() for task in tasks[1:])]
         row = {"method": name, "knob": knob, **_spread(outcomes)}
         if name == "Laplace" and "coverage" in row:
-            row["ok"] = all(COVERAGE[0] <= each["coverage"] <= COVERAGE[1] for each in outcomes)
+            inside = all(COVERAGE[0] <= each["coverage"] <= COVERAGE[1] for each in outcomes)
+            shifted = statistics.mean(each["shifted coverage"] for each in outcomes)
+            row["ok"] = inside and shifted >= LEAST_SHIFTED_COVERAGE
         yield row
 
 
@@ -118,20 +129,37 @@ def compressed(device, seeds=(0, 1, 2), runs="runs/lenet5-{seed}"):
     dataset = load_dataset(Data("mnist"), mean=[0], std=[1])  # an export standardises for itself
     train, *held_out = make_loaders(dataset, 500, Hardware(Training(device=device)))
     validation, test = map(list, held_out)
+    images = {"upright": test, "rotated": [(_rotated(x), y) for x, y in test]}
     for seed in seeds:
         if not (file := Path(runs.format(seed=seed), "model.pt2")).exists():
             sys.exit(f"{file} is missing: run compress/lenet5.sh, or give --runs.")
         torch.manual_seed(seed)
-        posterior = laplace(torch.export.load(file).module().to(device), train, validation)
+        model = torch.export.load(file).module().to(device)
+        posterior = laplace(model, train, validation)
         point = replace(posterior, scale=0.0)
         sides = {
-            "point": point.scores(test),
-            "posterior": posterior.scores(test),
-            "temperature": _temperature_scaled(point, validation, test),
+            "point": point.scores,
+            "temperature": partial(_temperature_scaled, point, validation),
+            "diagonal": laplace(model, train, validation, covariance="diagonal").scores,
+            "posterior": posterior.scores,
         }
-        row = {"seed": seed, "scale": posterior.scale}
-        row |= {f"{side} {k}": v for side, scores in sides.items() for k, v in scores.items()}
-        yield row | {"ok": row["posterior log_likelihood"] > row["point log_likelihood"]}
+        for name, batches in images.items():
+            found = {side: scores(batches) for side, scores in sides.items()}
+            row = {"seed": seed, "images": name, "scale": posterior.scale}
+            for key in "log_likelihood", "ece":
+                row |= {f"{side} {key}": scores[key] for side, scores in found.items()}
+            if name == "rotated":
+                row["ok"] = row["posterior log_likelihood"] > row["temperature log_likelihood"]
+            yield row
+
+
+def _rotated(images):
+    """By each of `ANGLES` in turn."""
+    angles = images.new_tensor(ANGLES).deg2rad()[torch.arange(len(images)) % len(ANGLES)]
+    cos, sin, zero = angles.cos(), angles.sin(), torch.zeros_like(angles)
+    turns = torch.stack([cos, -sin, zero, sin, cos, zero], 1).view(-1, 2, 3)
+    grid = functional.affine_grid(turns, images.shape, align_corners=False)
+    return functional.grid_sample(images, grid, align_corners=False)
 
 
 def _temperature_scaled(point, validation, test):

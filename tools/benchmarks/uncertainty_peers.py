@@ -1,4 +1,4 @@
-"""Three ways to uncertainty. Each trains the same network, and has its scale tuned the same way.
+"""Ways to uncertainty, each of which trains the same network.
 
 A method takes `(model, problem, settings, knob)`, and returns a function from a scale to
 a sampler of outputs.
@@ -16,15 +16,18 @@ from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.trainer import Stage, Trainer
 from bayesnas.task.likelihoods import Gaussian
 from bayesnas.uncertainty import Posterior, laplace
+from bayesnas.uncertainty.settings import LaplaceSettings
 
 DRAWS = 32
 FIRST_DEVIATION = 0.01
 
 
-def by_laplace(model, task, settings, weight_decay):
+def by_laplace(model, task, settings, weight_decay, covariance=None):
     settings = replace(settings, weight_decay=weight_decay)
     Trainer(model, task.train, settings, Hardware(settings), task.objective).train()
-    posterior = laplace(model, task.train, task.validation, loss=settings.loss, scale=0)
+    posterior = laplace(
+        model, task.train, task.validation, loss=settings.loss, scale=0, covariance=covariance
+    )
     return lambda scale: replace(posterior, scale=scale, draws=DRAWS).sample
 
 
@@ -103,9 +106,13 @@ class MeanField(nn.Module):
         )
 
 
-# With the values of its one knob that each may try.
+DECAYS, TOLERANCE = (1e-4, 5e-4, 2e-3), LaplaceSettings().tolerance
+by_diagonal = partial(by_laplace, covariance="diagonal")
+# With the values of its one knob that each may try, and the nats that it gives up for width.
 METHODS = {
-    "Laplace": (by_laplace, (1e-4, 5e-4, 2e-3)),
-    "MC dropout": (by_dropout, (0.01, 0.05, 0.2)),
-    "mean-field VI": (by_mean_field, (0.01, 0.1, 1.0)),
+    "Laplace": (by_laplace, DECAYS, TOLERANCE),
+    "diagonal, likeliest scale": (by_diagonal, DECAYS, 0),
+    "diagonal": (by_diagonal, DECAYS, TOLERANCE),
+    "MC dropout": (by_dropout, (0.01, 0.05, 0.2), TOLERANCE),
+    "mean-field VI": (by_mean_field, (0.01, 0.1, 1.0), TOLERANCE),
 }
