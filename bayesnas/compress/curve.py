@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import nn
@@ -28,20 +29,20 @@ class Curve:
     settings: CompressSettings
     place: Callable[[nn.Module], None]
 
-    @property
+    @cached_property
     def least(self) -> float:
-        network = self.network
-        fewest = network.legalise(
-            torch.zeros_like(network.keep), -network.macs.marginal(network.keep)
-        )
-        return network.share(fewest)
+        return self.network.share(self._controller(1).core)
 
     def at(self, share: float) -> Prunable:
         """The best network within `share`, which must be at least `least`."""
-        prior, smaller = copy.deepcopy(self.prior), copy.copy(self.network)
-        macs = round(share * float(smaller.macs(torch.ones_like(smaller.keep))), 3)
-        limit = counted_limit("macs", macs, smaller, self.settings)
-        keep = Controller(prior, [limit], prior.members()).decide(self.survey.importance, 1)
-        smaller.cut(keep, self.survey.repair)
+        smaller = copy.copy(self.network)
+        smaller.cut(self._controller(share).decide(self.survey.importance, 1), self.survey.repair)
         self.place(smaller.model)
         return smaller
+
+    def _controller(self, share: float) -> Controller:
+        network, prior = self.network, copy.deepcopy(self.prior)
+        prior.alive.copy_(network.keep)  # the cycle may already have chosen its own cut
+        macs = round(share * float(network.macs(torch.ones_like(network.keep))), 3)
+        limit = counted_limit("macs", macs, network, self.settings)
+        return Controller(prior, [limit], prior.members())

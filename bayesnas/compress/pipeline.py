@@ -1,7 +1,6 @@
 """From a model and batches to a smaller model of the same class."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,10 +16,11 @@ from bayesnas.compress.reduction import Reduction
 from bayesnas.compress.result import CompressResult, Sized, handed_back, judged, sizes_of, zeros_of
 from bayesnas.compress.settings import CompressSettings
 from bayesnas.compress.snapshots import Snapshots
+from bayesnas.compress.stages import Stages
+from bayesnas.compress.teacher import check_teacher
 from bayesnas.engine.hardware import Hardware
-from bayesnas.engine.observer import CycleReport, Observer, State, within
+from bayesnas.engine.observer import Observer, State, within
 from bayesnas.engine.progress import showing_progress
-from bayesnas.engine.scoring import Scores, reported
 from bayesnas.engine.workload import Customs, Judged, Workload, isolated, sort_keywords
 from bayesnas.errors import UserError
 from bayesnas.modules import copy_model
@@ -28,8 +28,6 @@ from bayesnas.settings import Budget
 from bayesnas.surgery.plan import Plan
 from bayesnas.surgery.prunable import Prunable
 from bayesnas.task import Batches
-
-SAMPLES_TO_REFUSE = 2048
 
 
 def compress(
@@ -73,8 +71,9 @@ class Compression:
         self._given, self.settings = settings, with_lengths(settings, network, work)
         self._hardware, self._search = hardware, None
         if settings.budget.drop is not None:
-            if work.validation is None and work.customs.score is None:
-                raise UserError("budget.drop needs held-out data: set dataset.validation above 0.")
+            if not work.held_out or (work.validation is None and work.customs.score is None):
+                remedy = "set dataset.validation above 0" if work.held_out else "give validation"
+                raise UserError(f"budget.drop needs held-out data: {remedy}.")
             self._search = DropSearch(self._fresh, self._within_drop)
         self._snapshots = Snapshots(network, settings.sizes)
         self._start(network, Budget(macs=1) if self._search else settings.budget)
@@ -85,40 +84,39 @@ class Compression:
             self._begin_pruning()
 
     def run(self, observer: Observer) -> CompressResult:
-        self.trainer.observer, search = observer, self._search
+        self.trainer.observer = observer
         if (state := observer.restore()) is not None:
             self._load_format_1(state) if is_format_1(state) else self._load(state)
-
         if self.reduction.in_dense_stage:
-            self.reduction.use_gates(self.settings.dense.noise)
-            self._train_until(self.reduction.start, "dense")
-            self._hardware.share(self.network.model.buffers())
-            self.teacher.load_state_dict(self.network.model.state_dict())
+            self._stages.train_dense()
             self._begin_pruning()
+        if self._search is not None:
+            return self._smallest_within_drop(self._search)
+        self._stages.prune_and_fine_tune()
+        return self._checked_result()
 
-        if search is None:
-            self._reduce()
-            return self._checked_result()
+    def _smallest_within_drop(self, search: DropSearch) -> CompressResult:
         if search.trying is None:
             self._search_without_training(search)
-        else:
-            self._reduce()
+        else:  # a stopped run goes on with its trial
+            self._stages.prune_and_fine_tune()
             search.trained(self.network)
         while self.settings.epochs and (share := search.next_training()):
-            observer.log(f"Training at {share:.1%} of the MACs")
+            self.trainer.observer.log(f"Training at {share:.1%} of the MACs")
             self._restart(share)
             self._begin_pruning()
-            self._reduce()
+            self._stages.prune_and_fine_tune()
             search.trained(self.network)
-        best, note = search.best, "No smaller network is within budget.drop."
-        network = best or self._fresh()
+        network = search.best or self._fresh()
+        note = "" if search.best else "No smaller network is within budget.drop."
         after = judged(self.work, network, self.teacher)
-        return self._result(network, after, self._snapshots, "" if best else note)
+        return self._result(network, after, self._snapshots, note)
 
     def _start(self, network: Prunable, budget: Budget) -> None:
         settings = replace(self.settings, budget=budget)
         self.reduction = Reduction(network, self.work, settings, self._hardware, self._snapshots)
         self.network, self.trainer = network, self.reduction.trainer
+        self._stages = Stages(self.reduction, self.teacher)
         if self.reduction.start:
             self.trainer.saved["teacher"] = self.teacher
         if self._search:
@@ -135,20 +133,6 @@ class Compression:
         network.model = copy_model(self.teacher)
         network.narrow_attentions()
         return network
-
-    def _reduce(self) -> None:
-        trainer, settings, reduction = self.trainer, self.settings, self.reduction
-        reduction.use_gates(settings.noise, moving=settings.lambda_ is None)
-        for report in reduction.cycle.run():
-            self._report(report)
-            trainer.save()
-
-        if trainer.step == trainer.total:
-            reduction.finish_without_training()
-        reduction.use_gates(settings.noise)
-        self._train_until(trainer.total, "fine-tuning", reduction.parts.holding())
-        trainer.save()
-        trainer.hardware.share(self.network.model.buffers())
 
     def _without_training(self, budget: Budget) -> Reduction:
         network, dense = self._fresh(), replace(self._given.dense, epochs=0)
@@ -169,7 +153,7 @@ class Compression:
         before, after = self._before, judged(self.work, network, self.teacher)
         assert before and after and self.settings.budget.drop is not None
         # Accuracies are summed in float32, and a drop may be a whole number of samples.
-        passes = after.score >= before.score - self.settings.budget.drop * (1 + 1e-4)
+        passes = after.score >= before.score - self.settings.budget.drop - 1e-6 * abs(before.score)
         self.trainer.observer.log(
             f"{network.share(network.keep):.1%} of the MACs: a score of {after.score:.4f} is "
             f"{'within' if passes else 'past'} the drop from {before.score:.4f}"
@@ -185,9 +169,8 @@ class Compression:
         scored = partial(self.work.on_training_data, self.teacher)
         scores = scored(calibration.few(0)) if settings.epochs else None
         self.reduction.begin_pruning(self.teacher, scores)
-        if settings.safeguards and settings.distil and scores and _at_chance(scores):
-            # A weak model needs more samples to show that it is better.
-            _check_teacher(scored(replace(calibration, samples=SAMPLES_TO_REFUSE).draw(0)))
+        if settings.safeguards and settings.distil and scores:
+            check_teacher(scores, lambda count: scored(replace(calibration, samples=count).draw(0)))
 
     def _load(self, state: State) -> None:
         if (shares := state.get("drop.shares")) is not None:
@@ -212,48 +195,26 @@ class Compression:
         if not reduction.cycle.policy.met():
             reduction.cycle.done = min(reduction.cycle.done, reduction.cycle.rounds - 1)
 
-    def _train_until(self, end: int, stage: str, after: Callable[[], None] | None = None) -> None:
-        trainer, length = self.trainer, len(self.trainer.batches)
-        while trainer.step < end:
-            epoch = trainer.step // length + 1
-            trainer.train(epoch * length, after)
-            scores = self._validated(trainer.step)
-            trainer.observer.log(f"epoch {epoch}/{trainer.total // length}: {stage}{scores}")
-
-    def _validated(self, step: int) -> str:
-        observer = self.trainer.observer
-        scores = observer.wants_scores and self.work.evaluate(self.network.model, self.teacher)
-        return reported(observer, step, scores or None)
-
-    def _report(self, report: CycleReport) -> None:
-        observer, step, reduction = self.trainer.observer, self.trainer.step, self.reduction
-        now, layers = sizes_of(self.network), reduction.parts.layers
-        if not self.settings.epochs:  # the cycles are then the progress
-            step = reduction.start + report.cycle
-            observer.progress(step, reduction.start + reduction.cycle.rounds)
-        sizes = {"params": now["params"], "macs": now["macs"], "zeros": zeros_of(self.network)}
-        observer.scalars(step, report.pooled(list(layers.values())).scalars(list(layers)))
-        observer.scalars(step, {f"size/{name}": size for name, size in sizes.items()})
-        observer.scalars(step, {f"width/{name}": n for name, n in now["widths"].items()})
-        line = f"{now['params']:,} parameters, {now['macs']:,} MACs"
-        line += f", {sizes['zeros']:,} zeros" if self.settings.lambda_ else ""
-        observer.log(f"cycle {report.cycle}: {line}{self._validated(step)}")
-
     def _checked_result(self) -> CompressResult:
         """What `epochs=0` gives is kept if training has done worse."""
         settings, before = self.settings, self._before
         after = judged(self.work, self.network, self.teacher)
         checks = settings.safeguards and settings.epochs and settings.lambda_ is None
-        if checks and before and after and after.rank < before.rank:
-            self.trainer.observer.log("Comparing with the cut alone")
-            reduction = self._without_training(settings.budget)
-            list(reduction.cycle.run())
-            reduction.finish_without_training()
-            alone = judged(self.work, reduction.network, self.teacher)
-            if alone and alone.rank > after.rank:
-                note = "Training did worse than the cut alone, which is kept."
-                return self._result(reduction.network, alone, reduction.snapshots, note)
+        worse = checks and before and after and after.rank < before.rank
+        if worse and after and (better := self._cut_alone(after)):
+            reduction, alone = better
+            note = "Training did worse than the cut alone, which is kept."
+            return self._result(reduction.network, alone, reduction.snapshots, note)
         return self._result(self.network, after, self._snapshots, "")
+
+    def _cut_alone(self, trained: Judged) -> tuple[Reduction, Judged] | None:
+        """None unless it is better."""
+        self.trainer.observer.log("Comparing with the cut alone")
+        reduction = self._without_training(self.settings.budget)
+        list(reduction.cycle.run())
+        reduction.finish_without_training()
+        alone = judged(self.work, reduction.network, self.teacher)
+        return (reduction, alone) if alone and alone.rank > trained.rank else None
 
     def _result(
         self, network: Prunable, after: Judged | None, snapshots: Snapshots, note: str
@@ -275,22 +236,3 @@ class Compression:
             left_whole=network.left_whole,
             sizes={x: handed_back(work, taken) for x, taken in snapshots.taken.items()},
         )
-
-
-def _at_chance(scores: Scores) -> bool:
-    return scores.chance is not None and not scores.chance.beaten
-
-
-def _check_teacher(scores: Scores) -> None:
-    if scores.chance is None or not _at_chance(scores):
-        return
-    found = f"a loss of {scores.loss:.4g}"
-    if scores.chance.score is not None and scores.accuracy is not None:
-        found = f"an accuracy of {scores.accuracy:.1%}, where chance is {scores.chance.score:.1%},"
-    elif scores.chance.score is not None:
-        found += f", where a constant has {-scores.chance.score:.4g},"
-    raise UserError(
-        f"The dense model is no better than chance, so it cannot teach: it has {found} on "
-        f"{scores.samples:,} training samples. Check its weights, the inputs' scaling and the "
-        "labels; train it first (dense.epochs); or set distil=0."
-    )

@@ -51,6 +51,7 @@ class Reduction:
         self.trainer = trainer = Trainer(self.gated, work.batches, settings, hardware, work.task)
         self.start = (settings.dense.epochs or 0) * len(work.batches)
         steps = round((1 - settings.finetune) * trainer.total)
+        self.fine_tunes = steps < trainer.total
         trainer.total += self.start
         self._warm = self.start + settings.warmup * steps
         self.calibration = Calibration(trainer, settings.curvature_samples)

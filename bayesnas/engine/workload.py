@@ -92,11 +92,11 @@ class Workload:
             check_batches(self.validation, "validation batches")
             form = task_for(self.model, next(iter(self.validation)), customs.loss).form
             self._scoring = replace(task, form=form)
-        self._held_out = True
+        self.held_out = True
         if customs.split:
             holding_out = self.validation is None and customs.score is None
             self.batches, scored, apart = split_batches(batches, task, holding_out)
-            self.validation, self._held_out = self.validation or scored, apart or not holding_out
+            self.validation, self.held_out = self.validation or scored, apart or not holding_out
         self._channels_last = ours or self._takes_channels_last()
         self.place(self.model)
 
@@ -167,7 +167,7 @@ class Workload:
             return Verdict("score", first, after.score, None, True, None, note)
         measure = "loss" if scores.accuracy is None else "accuracy"
         chance = scores.chance and scores.chance.score
-        return Verdict(measure, first, after.score, scores.samples, self._held_out, chance, note)
+        return Verdict(measure, first, after.score, scores.samples, self.held_out, chance, note)
 
     def placed_as_given(self, model: nn.Module) -> nn.Module:
         """In place and in eval mode: each tensor gets its first device, type and memory format."""

@@ -202,3 +202,15 @@ def test_an_older_run_is_refused_to_a_model_of_other_sizes(monkeypatch, capsys):
 
     monkeypatch.setattr("tests.compress.own.network", wider)
     assert "the model has changed" in refusal(capsys, "compress", f"out=runs/{FINISHED}")
+
+
+@pytest.mark.parametrize("out", ["", "out=mine"])
+def test_a_run_from_when_the_lengths_had_fixed_defaults_keeps_them(out):
+    name, config = claim(f"{NEW} {out}")
+    assert (config["cycles"], config["curvature_samples"]) == (None, None)
+    file = Path("" if out else "runs", name, "config.yaml")
+    stored = yaml.safe_load(file.read_text()) | {"cycles": 10, "curvature_samples": 512}
+    del stored["budget"]["drop"]
+    file.write_text(yaml.safe_dump(stored))
+    found, config = claim(f"{NEW} {out}")
+    assert (found, config["cycles"], config["curvature_samples"]) == (name, 10, 512)

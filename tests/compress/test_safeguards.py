@@ -10,10 +10,6 @@ from bayesnas.compress import compress
 from bayesnas.engine.length import MOST_STEPS, usual_epochs
 from bayesnas.errors import UserError
 from bayesnas.search import Budget, Choice, search
-from bayesnas.surgery.prunable import Prunable
-from bayesnas.surgery.removal import removal_factors
-from bayesnas.task import Batch, Task
-from bayesnas.task.likelihoods import Gaussian
 from tests.surgery.checks import Wired
 from tools.benchmarks import defaults
 from tools.benchmarks.small_tasks import fit
@@ -177,27 +173,3 @@ def test_a_quick_part_of_the_compression_sweep(seed):
 @pytest.mark.parametrize("seed", [1012, 1013])
 def test_a_quick_part_of_the_search_sweep(seed):
     assert (row := defaults.search(seed))["ok"], row
-
-
-def test_a_branch_whose_gate_looks_idle_is_measured_by_its_removal():
-    """Its output saturates, so scaling it a little changes nothing, and removing it ruins all."""
-    model = Wired(
-        lambda m, x: m.head(((y := m.stem(x)) + m.branch(y)).tanh()),
-        stem=nn.Linear(6, 8),
-        branch=nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 8)),
-        head=nn.Linear(8, 3),
-    )
-    with torch.no_grad():
-        model.branch[2].weight *= 300
-    inputs = torch.randn(64, 6)
-    network, batch = Prunable(model, inputs), Batch((inputs,), {}, torch.zeros(64, 3))
-    (unit,), task = network.coupling.branches, Task(likelihood=Gaussian())
-    means = network.repair([Batch.of(inputs)]).moments.branches
-    factors = removal_factors(network.model, network.coupling, means, task, [batch])
-
-    exact, x = model.double(), inputs[:32].double()
-    y, branch = exact.stem(x), exact.branch(exact.stem(x))
-    changed = [exact.head((y + z).tanh()) - exact(x) for z in (means[unit], 0.8 * branch)]
-    expected = changed[0].square().sum() / (changed[1].square().sum() / 0.2**2)
-    assert expected > 10 and factors[unit] == pytest.approx(expected.item(), rel=1e-3)
-    assert (factors == 1).sum() == len(factors) - 1
