@@ -83,7 +83,7 @@ class UnitParts:
         method = "exact" if settings.curvature == "exact" else "factored"
         estimator = Estimator(method, _for_curvature(network.task, settings.softening), None)
         entries = ENTRIES_WITH_TRAINING if settings.epochs else MOST_ENTRIES
-        surveyor = Surveyor(estimator, entries, trainer.hardware.average)
+        surveyor = Surveyor(estimator, entries, trainer.hardware.average, trainer.hardware.ranks)
         samples = min(
             calibration.samples // trainer.hardware.ranks,
             len(trainer.batches) * network.example.samples,

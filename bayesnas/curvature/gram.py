@@ -44,8 +44,8 @@ class Gram:
                 end = start + STRIP
                 lower[:, start:end, :end] += block[..., start:end].mT @ block[..., :end]
 
-    def average(self, over_ranks: Callable[[Sequence[Tensor]], None]) -> None:
-        """Pool the rows of all ranks, each of which has its own centre."""
+    def average(self, over_ranks: Callable[[Sequence[Tensor]], None], ranks: int) -> None:
+        """Pool the rows of all ranks, each of which has its own centre. `over_ranks` is a mean."""
         own, common = self.mean[:, None] - self._offset, self.mean[:, None].clone()
         over_ranks([common])
         shift, self._centre = own - common, common
@@ -55,6 +55,7 @@ class Gram:
         self._sum += self.total * shift
         for tensor in (*self._lower, self._sum, self._weights):
             over_ranks([tensor])
+            tensor *= ranks
 
     @property
     def total(self) -> Tensor:

@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from bayesnas.curvature.gram import Gram
 from bayesnas.curvature.stream import Estimator, differentiating
 from bayesnas.graph.recurrent_steps import recur
 from bayesnas.modules import named_tensors
 from bayesnas.operators.channels.flow import Layer
-from bayesnas.operators.intercept import Intercepting
-from bayesnas.operators.products import Product
+from bayesnas.operators.intercept import Intercepting, LayerCall
+from bayesnas.operators.products import Geometry, Product
 from bayesnas.task import Batch
 
 MOST_ENTRIES = 2**28  # of one factor: up to 16,384 inputs are related to each other
@@ -51,12 +52,17 @@ class Factors:
         ):
             yield span, block.mul_(positions)
 
-    def average(self, over_ranks: Callable[[Sequence[Tensor]], None]) -> None:
-        self.inputs.average(over_ranks)
-        self._outputs.average(over_ranks)
+    def average(self, over_ranks: Callable[[Sequence[Tensor]], None], ranks: int) -> None:
+        """Pool the samples of all ranks. `over_ranks` replaces tensors by their means."""
+        self.inputs.average(over_ranks, ranks)
+        self._outputs.average(over_ranks, ranks)
+        over_ranks([samples := self.inputs.total.new_tensor(self.samples)])
+        self.samples = round(ranks * float(samples))
 
-    def add(self, x: Tensor, vector: Tensor, share: float) -> None:
-        """`share` is this batch's part of all the samples."""
+    def add(
+        self, x: Tensor, vector: Tensor, share: float, geometry: Geometry | None = None
+    ) -> None:
+        """`share` is this batch's part of all the samples. A `vector` of zeros counts every row."""
         vector = self.product.outputs(vector)
         sizes = torch.linalg.vector_norm(vector, dim=(0, 2), dtype=self.inputs.total.dtype)
         if not (largest := sizes.max()) > 0:  # a NaN is passed on, for the caller to notice
@@ -66,13 +72,13 @@ class Factors:
         columns = max(self.inputs.widest, self._outputs.widest)
         wanted = max(share * max(ENOUGH_ROWS, ROWS_A_COLUMN * columns), 1)
         chances = (weights * (wanted / weights.sum())).clamp(max=1)
-        if (weights != 0).sum() <= wanted:
-            chances = chances.sign()
+        if (counted := weights != 0).sum() <= wanted:
+            chances = counted.to(chances.dtype)
         # Evenly spaced in their order, the rows would fall into step with an image's width.
         rows = (~(torch.rand_like(chances) >= chances)).nonzero()[:, 0]
         if len(rows):
-            weights = weights * ((weights != 0).sum() / weights.sum())
-            self.inputs.add(self.product.inputs(x, rows), weights[rows] / chances[rows])
+            weights = weights * (counted.sum() / weights.sum())
+            self.inputs.add(self.product.inputs(x, rows, geometry), weights[rows] / chances[rows])
             # A rare row has a tiny vector and a huge weight, so the two are joined first.
             scaled = vector[:, rows] / chances[rows, None].sqrt()
             self._outputs.add(scaled, torch.ones_like(chances[rows]))
@@ -99,6 +105,7 @@ def kronecker_factors(
                 outputs = task.run(model, batch := batch.cloned())
             list(estimator.through_loss(outputs, batch, [watcher.anchor]))  # the hooks do the work
             del outputs
+            watcher.add_unreached()
             for found in factors.values():
                 found.samples += batch.samples
     return factors
@@ -117,24 +124,57 @@ class _Watcher:
     ) -> None:
         self._factors, self._samples, self._share, self._reading = factors, samples, share, reading
         self.anchor = like.new_zeros((), requires_grad=True)
+        self._unreached: dict[str, list[Callable[[], None]]] = {}
 
-    def product(self, name: str, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
-        if not torch.is_grad_enabled():
+    def product(self, name: str, x: Tensor, run: LayerCall) -> Tensor:
+        if not x.numel():  # an expert that got no tokens, or a detector that found nothing
             return run(x)
         x = x + self.anchor
-        if self._reading:
+        if self._reading and x.requires_grad:
             x.register_hook(partial(self._read, name, x.detach()))
         y = run(x) + self.anchor
-        y.register_hook(partial(self._factors[name].add, x.detach(), share=self._share))
+        self._watch(name, x, y, run.geometry)
         return y
 
     def recur(self, name: str, driven: Tensor, weight: Tensor, *args: Any) -> list[Tensor]:
-        driven = driven + self.anchor
+        driven, (bias, state, kind) = driven + self.anchor, args
         results = recur(driven, weight, *args)
-        if name and driven.requires_grad:
-            x = torch.cat([args[1][0][None], results[0][:-1]]).detach()
-            driven.register_hook(partial(self._factors[name].add, x, share=self._share))
+        if name:
+            x, passed = torch.cat([state[0][None], results[0][:-1]]).detach(), None
+            if kind == "gru":  # a third of this product enters through the reset gate
+                reset = (driven.detach() + functional.linear(x, weight, bias)).chunk(3, -1)[0]
+                passed = functional.pad(reset.sigmoid(), (2 * reset.shape[-1], 0), value=1)
+            self._watch(name, x, driven, passed=passed)
         return results
+
+    def add_unreached(self) -> None:
+        """A layer that the loss does not depend on has no curvature, but can still be repaired."""
+        for calls in self._unreached.values():
+            for add in calls:
+                add()
+        self._unreached.clear()
+
+    def _watch(
+        self,
+        name: str,
+        x: Tensor,
+        y: Tensor,
+        geometry: Geometry | None = None,
+        passed: Tensor | None = None,
+    ) -> None:
+        add = partial(self._factors[name].add, x.detach(), share=self._share, geometry=geometry)
+        without_vector = partial(add, y.new_zeros(()).expand(y.shape))
+
+        def reached(vector: Tensor) -> None:
+            if vector.any():
+                self._unreached.pop(name, None)
+                add(vector if passed is None else vector * passed)
+
+        if y.requires_grad:
+            self._unreached.setdefault(name, []).append(without_vector)
+            y.register_hook(reached)
+        else:
+            without_vector()
 
     def _read(self, name: str, x: Tensor, vector: Tensor) -> None:
         assert self._reading is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,15 +12,35 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from bayesnas.graph.recurrent_steps import KINDS, as_passes, has_passes
+from bayesnas.operators.products import Geometry
 from bayesnas.operators.table import OPERATORS
 
 _PRODUCTS = {name for name, entry in OPERATORS.items() if entry.multiplies}
 
 
+@dataclass(frozen=True)
+class LayerCall:
+    """A layer's operator with its flattened arguments, of which the one at `read` is the input."""
+
+    operator: Any
+    leaves: list[Any]
+    layout: pytree.TreeSpec
+    read: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        leaves = [*self.leaves[: self.read], x, *self.leaves[self.read + 1 :]]
+        args, kwargs = pytree.tree_unflatten(leaves, self.layout)
+        return self.operator(*args, **kwargs)
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry.of(self.operator, *pytree.tree_unflatten(self.leaves, self.layout))
+
+
 class LayerWatcher(Protocol):
     """Both get the name of the layer's weight."""
 
-    def product(self, name: str, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+    def product(self, name: str, x: Tensor, run: LayerCall) -> Tensor:
         """The layer's result. `run` gives it for `x`, or for anything in its place."""
 
     def recur(self, name: str, *args: Any) -> list[Tensor]:
@@ -43,15 +64,11 @@ class Intercepting(TorchFunctionMode):
         """The layer reads the tensor before its weight, or after it if there is none before."""
         leaves, layout = pytree.tree_flatten((args, kwargs))
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-
-        def run(read: int, x: Tensor) -> Tensor:
-            args, kwargs = pytree.tree_unflatten([*leaves[:read], x, *leaves[read + 1 :]], layout)
-            return func(*args, **kwargs)
-
         for order, place in enumerate(places):
             if name := self._names.get(id(leaves[place])):
                 read = places[order - 1 if order else 1]
-                return self._watcher.product(name, leaves[read], partial(run, read))
+                call = LayerCall(func, leaves, layout, read)
+                return self._watcher.product(name, leaves[read], call)
         return func(*args, **kwargs)
 
     def _step(self, operator: Any, *args: Any) -> Any:

@@ -1,12 +1,27 @@
 """Any layer as one matrix product: a row of inputs and a row of outputs for each position."""
 
+from collections.abc import Mapping, Sequence
 from math import prod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bayesnas.graph.nodes import arguments, op_name, shape
 from bayesnas.operators.channels.flow import Layer
+
+
+class Geometry(NamedTuple):
+    """A convolution's stride, padding and so on, in which the calls of one weight may differ."""
+
+    operator: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Geometry":
+        named = {k: x for k, x in kwargs.items() if k not in ("input", "weight", "bias", "groups")}
+        return Geometry(operator, [1 if i == 6 else x for i, x in enumerate(args)][3:], named)
 
 
 class Product:
@@ -22,7 +37,7 @@ class Product:
         # From the end: a single sample may have lost its batch axis.
         self._in_axis = -1 if layer.recurs else layer.data_axis - len(shape(layer.source))
         self._out_axis = -1 if layer.recurs else layer.out_axis - len(shape(layer.node))
-        self._patches: tuple[torch.Size, Tensor] | None = None
+        self._patches: tuple[tuple[torch.Size, Geometry], Tensor] | None = None
 
     def matrix(self, weight: Tensor) -> Tensor:
         """`[groups, outputs, inputs]`."""
@@ -39,12 +54,19 @@ class Product:
         y = y.movedim(self._out_axis, -1)
         return y.reshape(-1, self.groups, y.shape[-1] // self.groups).transpose(0, 1)
 
-    def inputs(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
-        """`[groups, rows, inputs]`. With `rows`, only their patches are built."""
+    def inputs(
+        self, x: Tensor, rows: Tensor | None = None, geometry: Geometry | None = None
+    ) -> Tensor:
+        """`[groups, rows, inputs]`. With `rows`, only their patches are built.
+
+        Without a `geometry`, that of the recorded call serves.
+        """
         sizes = x.shape[x.dim() - len(self._kernel) :]
         pixels = x.movedim(self._in_axis, -1).reshape(-1, self.groups * self.channels)
         if self._kernel:
-            patches = self._places(sizes, x.device)
+            node = self._layer.node
+            geometry = geometry or Geometry.of(node.target, arguments(node), {})
+            patches = self._places(sizes, geometry, x.device)
             rows = torch.arange(len(x) * len(patches), device=x.device) if rows is None else rows
             places = patches[rows % len(patches)]
             found = pixels[(rows // len(patches) * sizes.numel())[:, None] + places.clamp(min=0)]
@@ -53,17 +75,17 @@ class Product:
             found = pixels if rows is None else pixels[rows]
         return found.reshape(len(found), self.groups, self.channels * self.taps).transpose(0, 1)
 
-    def _places(self, sizes: torch.Size, device: torch.device) -> Tensor:
+    def _places(self, sizes: torch.Size, geometry: Geometry, device: torch.device) -> Tensor:
         """`[positions, taps]`: the pixel under each tap, or -1 in the padding.
 
         The layer's own operator finds them, from numbered pixels and one-hot filters.
         """
-        if self._patches is None or self._patches[0] != sizes:
-            node, exact = self._layer.node, torch.float64
+        if self._patches is None or self._patches[0] != (sizes, geometry):
+            exact = torch.float64
             filters = torch.eye(self.taps, dtype=exact).view(self.taps, 1, *self._kernel)
             filters = filters.movedim(1, self._layer.weight_in_axis)
             numbers = torch.arange(1, sizes.numel() + 1, dtype=exact).view(1, 1, *sizes)
-            options = [1 if place == 6 else x for place, x in enumerate(arguments(node))][3:]
-            found = node.target(numbers, filters, None, *options)  # type: ignore[operator]
-            self._patches = sizes, (found.reshape(self.taps, -1).t().long() - 1).to(device)
+            found = geometry.operator(numbers, filters, None, *geometry.args, **geometry.kwargs)
+            places = found.reshape(self.taps, -1).t().long() - 1
+            self._patches = (sizes, geometry), places.to(device)
         return self._patches[1]

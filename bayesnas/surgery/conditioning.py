@@ -71,7 +71,8 @@ def _ridge(columns: int, rows: float) -> float:
 
 def _shrunk(block: Tensor, ridge: float, floor: Tensor | float) -> tuple[Tensor, Tensor]:
     variance = block.diagonal(0, 1, 2).clamp(min=0)
-    scale = (variance * (1 + ridge) + floor).rsqrt().nan_to_num(0, 0)
+    # Subnormal variances are too coarse to give correlations.
+    scale = (variance * (1 + ridge) + floor + torch.finfo(block.dtype).tiny).rsqrt()
     block.mul_(scale[:, None]).mul_(scale[..., None]).diagonal(0, 1, 2).fill_(1)
     return variance.sqrt(), block
 

@@ -1,6 +1,6 @@
 """The means of what layers read and of what branches give, streamed over calibration batches."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bayesnas.graph.recurrent_steps import recur
 from bayesnas.modules import named_tensors
-from bayesnas.operators.intercept import Intercepting, changing_outputs
+from bayesnas.operators.intercept import Intercepting, LayerCall, changing_outputs
 from bayesnas.operators.products import Product
 from bayesnas.surgery.coupling import Coupling
 from bayesnas.surgery.sites import Sites
@@ -29,8 +29,12 @@ class Means:
         rows = rows.detach().to(torch.promote_types(rows.dtype, torch.float32))
         self._sums[key] = total + repeats * rows.sum(-2), count + repeats * rows.shape[-2]
 
+    def of(self, key: Any) -> Tensor:
+        total, count = self._sums[key]
+        return total / count
+
     def found(self) -> dict[Any, Tensor]:
-        return {key: total / count for key, (total, count) in self._sums.items() if count}
+        return {key: self.of(key) for key, (_, count) in self._sums.items() if count}
 
 
 class BranchMeans:
@@ -76,16 +80,18 @@ class _Watcher:
     def __init__(self, products: dict[str, Product]) -> None:
         self._products, self.means = products, Means()
 
-    def product(self, name: str, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+    def product(self, name: str, x: Tensor, run: LayerCall) -> Tensor:
         product = self._products[name]
-        if product.taps > 1:  # patches are large, and their mean is the mean sample's
-            self.means.add(name, product.inputs(x.mean(0, keepdim=True)), len(x))
-        else:
-            self.means.add(name, product.inputs(x))
+        if product.taps == 1:
+            self.means.add(name, product.inputs(x, None, run.geometry))
+        elif len(x):  # patches are large, and their mean is the mean sample's
+            patches = product.inputs(x.mean(0, keepdim=True), None, run.geometry)
+            self.means.add(name, patches, len(x))
         return run(x)
 
     def recur(self, name: str, driven: Tensor, weight: Tensor, *args: Any) -> list[Tensor]:
         results, first = recur(driven, weight, *args), args[1][0]
         if name:
-            self.product(name, torch.cat([first[None], results[0][:-1]]), lambda x: x)
+            read = torch.cat([first[None], results[0][:-1]])
+            self.means.add(name, self._products[name].inputs(read))
         return results

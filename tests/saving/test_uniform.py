@@ -12,7 +12,7 @@ from bayesnas.errors import UserError
 from bayesnas.surgery.plan import Plan
 from bayesnas.surgery.prunable import Prunable
 from bayesnas.task import Batch
-from tests.surgery.checks import Wired, random_mask
+from tests.surgery.checks import Wired, random_mask, refitted
 
 hf = pytest.importorskip("transformers")
 
@@ -155,7 +155,7 @@ def test_repeated_blocks_of_any_model_stay_alike():
     model, inputs = nn.Sequential(nn.Linear(6, 8), block(), block(), block()), torch.randn(32, 6)
     for uniform in True, False:
         network = Prunable(model, inputs, uniform=uniform)
-        network.cut(random_mask(network), network.repair([Batch((inputs,))]))
+        network.cut(random_mask(network), refitted(network, inputs))
         blocks = network.model[1:]
         shapes = {tuple(x.shape for x in each.state_dict().values()) for each in blocks}
         assert (len(shapes) == 1) == uniform and network.plan.kept

@@ -6,12 +6,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from bayesnas.curvature.stream import Estimator
 from bayesnas.graph import compare
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.modules import copy_model, evaluating
 from bayesnas.surgery.prunable import Prunable
-from bayesnas.task import Batch
+from bayesnas.surgery.survey import Surveyor
+from bayesnas.task import Batch, Task
 from bayesnas.task.batch import tensors_in
+from bayesnas.task.likelihoods import Gaussian
+
+# The outputs are the means of Gaussians, which needs no targets.
+UNLABELLED = Task(likelihood=Gaussian(), labelled=False)
 
 
 class Wired(nn.Module):
@@ -54,7 +60,18 @@ def mismatch(network: nn.Module, reference: nn.Module, inputs: Tensor | Batch) -
 
 def carried(network: Prunable, inputs: Tensor):
     """A repair that keeps only the means."""
-    return network.repair([Batch((inputs,))], refit=False)
+    return network.mean_repair([Batch((inputs,))])
+
+
+def survey(network: Prunable, batches, task=UNLABELLED, method="factored", **options):
+    batches = [Batch.of(x) for x in (batches if isinstance(batches, list) else [batches])]
+    estimator = Estimator(method, task, None)
+    samples = sum(batch.samples for batch in batches)
+    return Surveyor(estimator, **options)(network, batches, samples, batches)
+
+
+def refitted(network: Prunable, batches):
+    return survey(network, batches).repair
 
 
 def random_mask(network: Prunable, share: float = 0.6) -> Tensor:

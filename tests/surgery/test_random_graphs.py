@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from bayesnas.surgery.prunable import Prunable
-from bayesnas.task import Batch
 from tests.surgery.checks import (
     Wired,
     assert_costs_are_exact,
@@ -18,6 +17,7 @@ from tests.surgery.checks import (
     masked_original,
     mismatch,
     random_mask,
+    refitted,
 )
 
 KINDS = ["conv", "depthwise", "grouped", "add", "product", "concat", "split", "pad", "residual"]
@@ -95,7 +95,7 @@ def test_cut_equals_masked_and_costs_what_was_predicted(steps, seed, share):
 
     # Mapped anew, it can be cut again, and the plans add up.
     again = Prunable(network.model, inputs)
-    again.cut(random_mask(again, 0.8), again.repair([Batch((inputs,))]))
+    again.cut(random_mask(again, 0.8), refitted(again, inputs))
     assert_costs_are_exact(again, inputs)
     fresh = network.plan.then(again.plan).apply(copy.deepcopy(model))
     fresh.load_state_dict(again.model.state_dict())

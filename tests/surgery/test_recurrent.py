@@ -9,7 +9,6 @@ from torch import nn
 from bayesnas.compress.gated import GatedModel
 from bayesnas.curvature import gate_curvature
 from bayesnas.surgery.prunable import Prunable
-from bayesnas.task import Batch
 from tests.surgery.checks import (
     Wired,
     assert_costs_are_exact,
@@ -17,6 +16,7 @@ from tests.surgery.checks import (
     cut_and_check,
     mismatch,
     random_mask,
+    refitted,
 )
 
 STEPS = 3
@@ -64,7 +64,7 @@ def test_the_cut_equals_the_masked_layer(kind, options):
         assert network.widths()[group.name] == weight.shape[1] == width
         assert network.model.layer.hidden_size == width < 8
     assert type(network.model.layer) is KINDS[kind]
-    network.cut(random_mask(network, 0.8), network.repair([Batch((inputs,))], refit=True))
+    network.cut(random_mask(network, 0.8), refitted(network, inputs))
     assert_costs_are_exact(network, inputs)
     assert mismatch(pickle.loads(pickle.dumps(network.model)), network.model, inputs) == 0
 
@@ -146,11 +146,11 @@ def test_a_refit_makes_up_for_a_copy_of_a_unit():
             weight[1::8] = weight[::8]
         model.layer.weight_hh_l0[:, 1] *= 4
     inputs, errors = torch.randn(512, 3, 2), []
-    for refit in False, True:
+    for repair in carried, refitted:
         network = Prunable(model, inputs)
         keep = network.keep.clone()
         keep[network.groups[1].units[1]] = False
-        network.cut(keep, network.repair([Batch((inputs,))], refit=refit))
+        network.cut(keep, repair(network, inputs))
         errors.append(mismatch(network.model, model, inputs))
     assert errors[1] < errors[0] / 10
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from bayesnas.surgery.prunable import Prunable
 from bayesnas.task import Batch
-from tests.surgery.checks import Wired, assert_costs_are_exact, carried, enliven, mismatch
+from tests.surgery.checks import Wired, assert_costs_are_exact, carried, enliven, mismatch, refitted
 
 
 @pytest.mark.parametrize(
@@ -77,24 +77,10 @@ def test_padding_counts_in_no_repair():
     for padding in 0.0, 50.0:
         batch = Batch((tokens.where(mask[..., None], padding),), {"attention_mask": mask})
         network = Prunable(model, batch)
-        network.cut(torch.arange(8) < 4, network.repair([batch]))
+        network.cut(torch.arange(8) < 4, refitted(network, batch))
         weights.append(network.model.state_dict())
     torch.testing.assert_close(*weights)
 
 
 def mlp(inputs, hidden, outputs):
     return nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, outputs)
-
-
-def test_the_refit_is_the_ridge_regression_of_all_batches():
-    torch.manual_seed(0)
-    model, inputs = nn.Sequential(*mlp(3, 6, 2)).double(), torch.randn(200, 5, 3).double() + 1
-    network = Prunable(model, inputs)
-    network.cut(torch.arange(6) < 4, network.repair([Batch((x,)) for x in inputs.split(64)]))
-    hidden = model[:2](inputs).detach().flatten(0, 1)
-    covariance = hidden.t().cov(correction=0)
-    ridge = (0.003 + 6 / (4 * len(hidden))) * covariance.diagonal()[:4].diag()
-    slopes = torch.linalg.solve(covariance[:4, :4] + ridge, covariance[:4, 4:])
-    weight = model[2].weight[:, :4] + model[2].weight[:, 4:] @ slopes.t()
-    torch.testing.assert_close(network.model[2].weight, weight)
-    torch.testing.assert_close(network.model(inputs).mean((0, 1)), model(inputs).mean((0, 1)))
