@@ -8,7 +8,7 @@ import copy
 import torch
 from torch import nn
 
-from bayesnas.surgery.conditioning import OUTPUT_RIDGE, QUIET, RIDGE, RIDGE_A_COLUMN
+from bayesnas.surgery.conditioning import MOST_LEVERAGE, OUTPUT_RIDGE, QUIET, RIDGE, RIDGE_A_COLUMN
 
 
 class DenseLayer:
@@ -30,7 +30,7 @@ class DenseLayer:
             at_x, at_y = back[: len(read)], back[len(read) :]
             at_x, at_y = (torch.cat([self._rows(x) for x in part], 1) for part in (at_x, at_y))
             self.outputs += torch.einsum("spgi,spgj->gij", at_y, at_y) / len(inputs)
-            effect = at_y.square().sum((2, 3)).flatten()
+            effect = at_y.flatten(2).norm(dim=2).flatten()
             weight = effect if self.convolves else (effect > 0).double()
             weights.append(weight / weight[weight > 0].mean())
             gates.append((values * at_x).sum((1, 2)))
@@ -42,6 +42,7 @@ class DenseLayer:
         self.mean = torch.einsum("r,rgi->gi", share / share.sum(), patches)
         patches = patches - centred * self.mean
         self.inputs = torch.einsum("r,rgi,rgj->gij", share / share.sum(), patches, patches)
+        self._widest = widest
         self._a = _blockwise(self._with_prior, self.inputs, self.mean, widest)
         self._g = _blockwise(lambda g, _: _shrunk(g, OUTPUT_RIDGE, 0), self.outputs, None, widest)
 
@@ -58,17 +59,28 @@ class DenseLayer:
         return weight, self.centred * ((self.weight - weight) @ self.mean[..., None]).flatten()
 
     def loss(self, lost, repair=True):
-        """Twice what it adds."""
-        left = (
-            self.repaired(lost)[0] if repair else self.weight * ~lost.repeat_interleave(self.taps)
-        )
-        change = self.weight - left
-        return float(torch.einsum("gop,gpi,gij,goj->", self._g, change, self._a, change))
+        """Twice what it adds, for each block of inputs."""
+        kept = ~lost.repeat_interleave(self.taps)
+        change = self.weight - (self.repaired(lost)[0] if repair else self.weight * kept)
+        columns = torch.einsum("gop,gpi,gij,goj->i", self._g, change, self._a, change)
+        return torch.stack([part.sum() for part in columns.split(self._widest)])
+
+    def optimism(self, lost):
+        """For each block: how much worse a refit on the other channels does on new samples."""
+        found, kept = [], ~lost.repeat_interleave(self.taps)
+        for own in torch.arange(len(kept)).split(self._widest):
+            block, ridge = self._a[:, own][..., own], self._ridge(len(own))
+            inflation = block.inverse().diagonal(0, 1, 2) * block.diagonal(0, 1, 2)
+            freedom = (1 - ridge / (1 + ridge) * inflation.mean()).clamp(min=0) * kept[own].sum()
+            found.append((1 - (freedom / self.rows).clamp(max=MOST_LEVERAGE)) ** -2)
+        return torch.stack(found)
+
+    def _ridge(self, columns):
+        return RIDGE + RIDGE_A_COLUMN * columns / self.rows
 
     def _with_prior(self, block, mean):
         usual = block.diagonal(0, 1, 2).median(1, keepdim=True).values
-        ridge = RIDGE + RIDGE_A_COLUMN * block.shape[1] / self.rows
-        return _shrunk(block, ridge, QUIET * usual + (1e-5 * mean) ** 2)
+        return _shrunk(block, self._ridge(block.shape[1]), QUIET * usual + (1e-5 * mean) ** 2)
 
     def _rows(self, x):
         """`[samples, positions, groups, channels]`."""

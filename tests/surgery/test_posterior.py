@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from math import ceil
 from unittest import mock
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 
 from bayesnas.curvature.kronecker import MOST_ENTRIES, kronecker_factors
 from bayesnas.curvature.stream import Estimator
-from bayesnas.surgery.ordering import GATE_FLOOR, GATE_POWER
+from bayesnas.surgery.ordering import GATE_FLOOR, GATE_POWER, ROUND_SHARE
 from bayesnas.surgery.prunable import Prunable
 from bayesnas.task import Batch
 from tests.surgery.checks import UNLABELLED, Wired, mismatch, survey
@@ -150,8 +151,14 @@ class Solved:
             np.isin(own, units) | np.isin(self.network.coupling.parents[own], units)
         )
 
-    def loss(self, units):
-        return sum(layer.loss(self.lost(name, units)) for name, layer in self.layers.items())
+    def added(self, gone, going):
+        """The loss of each unit that goes in one round, after those before it."""
+        found = np.zeros(len(going))
+        for name, layer in self.layers.items():
+            masks = [self.lost(name, [*gone, *going[:count]]) for count in range(len(going) + 1)]
+            steps = torch.stack([layer.loss(mask) for mask in masks]).diff(dim=0)
+            found += (steps @ layer.optimism(masks[0])).numpy()
+        return found
 
     def corrections(self, units):
         """Towards the curvature of each unit's gates. What is fed back in time has none."""
@@ -162,7 +169,7 @@ class Solved:
             for place, unit in enumerate(units):
                 if (lost := self.lost(name, [unit])).any() and "_hh_" not in name:
                     measured[place] += float(layer.gates[..., lost].sum(2).square().mean(1).sum())
-                    predicted[place] += layer.loss(lost, repair=False)
+                    predicted[place] += float(layer.loss(lost, repair=False).sum())
                     convolved |= layer.convolves
         ours, theirs = (x / x.mean() + GATE_FLOOR for x in (measured, predicted))
         return (measured.sum() / predicted.sum()) ** convolved * (ours / theirs) ** GATE_POWER
@@ -204,10 +211,13 @@ def test_predicted_losses(solved):
     assert any(map(len, groups))
     for units in filter(len, groups):
         order = units[importance[units].argsort()].numpy()
-        steps = np.diff([solved.loss(order[:count]) for count in range(len(order) + 1)])
+        steps = np.zeros(0)
+        while (done := len(steps)) < len(order):
+            going = order[done:][: ceil(ROUND_SHARE * (len(order) - done))]
+            steps = np.append(steps, solved.added(order[:done], going))
         expected = isotonic_regression(steps * (corrections := solved.corrections(order))).x
         np.testing.assert_allclose(importance[order], expected, rtol=1.1e-3)
-        assert (corrections * [solved.loss([unit]) for unit in order]).argmin() == 0
+        assert (corrections * [solved.added([], [unit])[0] for unit in order]).argmin() == 0
 
 
 def test_repaired_weights(solved):
