@@ -53,7 +53,9 @@ class Intercepting(TorchFunctionMode):
         self._names, self._watcher = {id(w): name for name, w in weights.items()}, watcher
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "").strip("_")
+        name = (
+            getattr(func, "__name__", "").partition(".")[0].strip("_")
+        )  # an export calls overloads
         if name in _PRODUCTS:
             return self._product(func, *args, **kwargs or {})
         if name in KINDS and has_passes(args) and self._names.keys() & map(id, args[2]):

@@ -88,6 +88,7 @@ def test_a_loaded_export_has_a_posterior(finished):
     model, batches = torch.export.load(finished / "model.pt2").module(), []
     batches.append((images := torch.rand(8, 1, 8, 8), model(images).argmax(1)))
     posterior = laplace(model, batches, batches, scale=1e-4)
+    assert len(posterior.correlations) == 3
     outputs = posterior.outputs(images)
     torch.testing.assert_close(outputs.mean(0), model(images), rtol=0, atol=0.01)
     assert outputs.std(0).min() > 0

@@ -31,10 +31,11 @@ def test_several_inputs(form):
     assert posterior.scores([(left, right, LABELS)]) == pytest.approx(wanted.scores([(x, LABELS)]))
 
 
+@pytest.mark.parametrize("covariance", ["kronecker", "diagonal"])
 @pytest.mark.parametrize("kind", ["classifier", "gpt2"])
-def test_padding_counts_nowhere(kind):
+def test_padding_counts_nowhere(kind, covariance):
     model, short, long = text_model(kind), padded(kind), padded(kind, 6, filler=2)
-    options = FIXED | {"covariance": "diagonal"}
+    options = FIXED | {"covariance": covariance}
     first, second = (laplace(model, [batch], [batch], **options) for batch in (short, long))
     torch.testing.assert_close(first.variances, second.variances)
     assert first.scores([short]) == pytest.approx(second.scores([long]))
