@@ -30,10 +30,10 @@ def test_the_scores_are_those_of_torch_pruning(kind):
 
 def test_least_squares_removes_a_copy_and_makes_up_for_it():
     torch.manual_seed(0)
-    model, inputs = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 3)), torch.randn(512, 8)
+    model, inputs = nn.Sequential(nn.Conv1d(8, 4, 1), nn.Conv1d(4, 3, 1)), torch.randn(128, 8, 4)
     model[0].weight.data[1] = 2 * model[0].weight.data[0]
     smaller = LeastSquares(Prunable(model, inputs), [Batch.of(inputs)]).model(
         lambda k: k[:4].sum() < 4
     )
-    assert smaller[0].out_features == 3
+    assert smaller[0].out_channels == 3
     torch.testing.assert_close(smaller(inputs), model(inputs), atol=0.01, rtol=0)

@@ -10,6 +10,7 @@ from torch import nn
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.errors import UserError
+from bayesnas.kernels.cpu_products import fast_products, has_large_matrix
 from bayesnas.task import Task
 from bayesnas.task.chance import Chance
 
@@ -43,8 +44,9 @@ def evaluate(
     sums: Any = 0
     tally: Any = 0
     samples = 0
+    products = fast_products(has_large_matrix(model))
     # Every model is to see the same samples, even from a loader that shuffles and augments.
-    with hardware.forked_randomness(), task.steady(model), hardware.autocast():
+    with hardware.forked_randomness(), task.steady(model), hardware.autocast(), products:
         hardware.seed(0)
         for raw in batches:
             batch = task.load(raw, hardware.device)

@@ -19,6 +19,7 @@ from bayesnas.engine.replay import Replay
 from bayesnas.engine.scoring import Scores, evaluate
 from bayesnas.engine.step_guard import StepGuard
 from bayesnas.errors import Stopped, UserError
+from bayesnas.kernels.cpu_products import fast_products, has_large_matrix
 from bayesnas.kernels.substitutes import Substituting
 from bayesnas.modules import start_training
 from bayesnas.settings import Training
@@ -112,8 +113,11 @@ class Trainer:
         """Go on to step `until`, or to the end."""
         until, parameters = self.total if until is None else until, self.parameters
         start_training(self.model, self.stage.holds_norms)
+        large = has_large_matrix(self.model)
         while self.step < until:
-            stop = self._update(self._next_batch(), parameters)
+            batch = self._next_batch()
+            with fast_products(large):
+                stop = self._update(batch, parameters)
             if after_step is not None:
                 after_step()
             self.step += 1

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from bayesnas.engine.descent import Decay, Descent, MakeOptimizer, MakeSchedule
 from bayesnas.engine.hardware import Hardware
@@ -20,8 +21,9 @@ from bayesnas.modules import check_module, copy_model, named_tensors, start_trai
 from bayesnas.settings import Pruning, Schema, from_keywords
 from bayesnas.task import Batch, Batches, Loss, task_for
 from bayesnas.task.batch import check_batches
-from bayesnas.task.splitting import split_batches
+from bayesnas.task.splitting import Joined, split_batches
 
+LEAST_BATCH_FOR_NEW_NORMS = 4
 USUAL_LOSSES = 0.03, 30.0  # a loss of the user's that starts outside these is scaled into them
 
 
@@ -99,6 +101,16 @@ class Workload:
             self.validation, self.held_out = self.validation or scored, apart or not holding_out
         self._channels_last = ours or self._takes_channels_last()
         self.place(self.model)
+
+    def join_for_norms(self) -> None:
+        """A new batch norm has no stored statistics to use instead of a tiny batch's."""
+        count = -(-LEAST_BATCH_FOR_NEW_NORMS // self.example.samples)
+        if (
+            count > 1
+            and self.customs.split
+            and any(isinstance(x, _BatchNorm) for x in self.model.modules())
+        ):
+            self.batches = Joined(self.batches, self.task, count)
 
     def place(self, model: nn.Module) -> None:
         self._hardware.place(model, channels_last=self._channels_last)

@@ -102,6 +102,8 @@ class Search:
         Options(model)  # a mistake in the choices would look like one in the batches
         ours = isinstance(model, FoundNetwork)
         self.work = work = Workload(model, batches, hardware, customs or Customs(), ours)
+        if settings.safeguards:
+            work.join_for_norms()
         # Without labels, the model with all its candidates gives the targets.
         self.teacher = None if work.task.labelled else copy_model(work.model).eval()
         _set_aside_kept(work.model, settings)

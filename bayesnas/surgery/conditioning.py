@@ -135,8 +135,8 @@ class Conditioned:
         rows = self._inverse[:, gone]
         root = _root(rows[..., gone])
         errors = _solved(root, self._weight[:, gone])
-        losses = np.bincount(self._owners[going], _summed(errors.square()), self._count)
-        losses *= self._optimism
+        squares = self._optimism * _summed(errors.square())
+        losses = np.bincount(self._owners[going], squares, self._count)
         if remove:
             links = _solved(root, rows[..., left])
             self._inverse = self._inverse[:, left][..., left].baddbmm_(links.mT, links, alpha=-1)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from bayesnas.graph.nodes import arguments, is_private_state, is_state, op_name, shape
+from bayesnas.kernels.cpu_products import fast_products
 from bayesnas.modules import named_tensors
 from bayesnas.operators.products import Product
 from bayesnas.surgery.conditioning import Inputs
@@ -34,6 +35,7 @@ class Repair:
     adds_biases: bool
 
     @torch.no_grad()
+    @fast_products()
     def apply(self, model: nn.Module, after: Mask) -> Plan:
         """Change `model`, a copy: each layer's other weights take over what they can explain of the
         units that go, and the mean of the rest moves into a bias. Returns the biases that it adds.

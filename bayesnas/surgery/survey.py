@@ -11,6 +11,7 @@ from torch import Tensor
 from bayesnas.curvature.kronecker import MOST_ENTRIES, kronecker_factors
 from bayesnas.curvature.stream import Estimator
 from bayesnas.errors import UserError
+from bayesnas.kernels.cpu_products import fast_products
 from bayesnas.modules import named_tensors
 from bayesnas.surgery.conditioning import input_blocks, whitened
 from bayesnas.surgery.means import BranchMeans
@@ -38,6 +39,7 @@ class Surveyor:
     average: Callable[[Sequence[Tensor]], None] = lambda tensors: None
     ranks: int = 1
 
+    @fast_products()
     def __call__(
         self, network: Prunable, batches: Iterable[Batch], samples: int, trials: Sequence[Batch]
     ) -> Survey:

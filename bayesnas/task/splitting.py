@@ -126,6 +126,23 @@ def _split_list(batches: list[Batch], holding_out: bool) -> Parted:
 
 
 @dataclass
+class Joined:
+    """Every `count` of `batches` as one, where their shapes agree."""
+
+    batches: Batches
+    task: Task
+    count: int
+
+    def __len__(self) -> int:
+        return max(len(self.batches) // self.count, 1)
+
+    def __iter__(self) -> Iterator[Batch]:
+        loaded = map(self.task.load, self.batches)
+        while parts := [batch.cloned() for batch in islice(loaded, self.count)]:
+            yield from [Batch.joined(parts)] if all(x.joins(parts[0]) for x in parts) else parts
+
+
+@dataclass
 class _Shuffled:
     """Batches of up to `size` samples, each from one of `pools`, and from those of its rows."""
 

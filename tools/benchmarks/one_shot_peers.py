@@ -72,6 +72,9 @@ def group_scores(network, batches):
     found = {kind: torch.zeros(len(network.keep) + 1) for kind in formulas}
     for kind, scores in found.items():
         for name, weight in weights.items():
+            owner = model.get_submodule(name.rpartition(".")[0])
+            if kind == "Taylor" and isinstance(owner, nn.BatchNorm2d):
+                continue  # as in the library
             values = formulas[kind](name, weight.detach())
             for axis, ids in enumerate(network.coupling.state[name]):
                 units = torch.from_numpy(network.coupling.units(ids) % len(scores))

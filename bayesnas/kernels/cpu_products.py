@@ -1,0 +1,46 @@
+"""Large float32 matrix products by oneDNN, which is twice as fast as MKL on AMD's processors.
+
+PyTorch hands them over only when bfloat16 is allowed in their place. oneDNN takes that offer only
+with AMX, so on other processors the result is float32's. A trial says which is the case.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import nn
+
+LEAST_WEIGHTS = 2**16  # for smaller layers, oneDNN's slower call costs more than it saves
+_SWITCHES = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+
+
+def has_large_matrix(model: nn.Module) -> bool:
+    return any(w.is_cpu and w.dim() == 2 and w.numel() >= LEAST_WEIGHTS for w in model.parameters())
+
+
+@contextmanager
+def fast_products(wanted: bool = True) -> Iterator[None]:
+    """A precision that the user has set stays."""
+    if wanted and _SWITCHES.fp32_precision == "none" and _stays_exact():
+        with _allowing_bfloat16():
+            yield
+    else:
+        yield
+
+
+@contextmanager
+def _allowing_bfloat16() -> Iterator[None]:
+    _SWITCHES.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        _SWITCHES.fp32_precision = "none"
+
+
+@cache
+def _stays_exact() -> bool:
+    value = 1 + 2**-12  # which bfloat16 rounds to 1
+    matrix = torch.full((256, 256), value, dtype=torch.float32, device="cpu")
+    with _allowing_bfloat16(), torch.autocast("cpu", enabled=False):
+        return bool((matrix @ torch.ones_like(matrix) == 256 * value).all())
