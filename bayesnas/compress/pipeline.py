@@ -21,7 +21,7 @@ from bayesnas.compress.teacher import check_teacher
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer, State, within
 from bayesnas.engine.progress import showing_progress
-from bayesnas.engine.workload import Customs, Judged, Workload, isolated, sort_keywords
+from bayesnas.engine.workload import Customs, Judged, Workload, sort_keywords
 from bayesnas.errors import UserError
 from bayesnas.modules import copy_model
 from bayesnas.settings import Budget
@@ -41,8 +41,8 @@ def compress(
         result = compress(model, train_loader, budget=Budget(macs=0.5), epochs=10)
     """
     settings, customs = sort_keywords(CompressSettings, keywords)
-    with isolated():
-        compression = Compression(model, batches, settings, Hardware(settings), customs)
+    with Hardware(settings, model).isolated() as hardware:
+        compression = Compression(model, batches, settings, hardware, customs)
         with showing_progress("compress", progress) as observer:
             result = compression.run(observer)
             observer.log(str(result.verdict))

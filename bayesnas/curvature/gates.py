@@ -80,7 +80,7 @@ def gate_curvature(
         estimator = Estimator(method, found.task, generator)
         for batch in found.batches():
             with _per_sample_copies(list(gates.values()), batch.samples) as copies:
-                with found.task.steady(model), limited(horizon, like):
+                with found.task.steady(model), limited(horizon):
                     outputs = found.task.run(model, batch)
                 for products in estimator.through_loss(outputs, batch, copies):
                     for total, product in zip(found.totals.values(), products, strict=True):

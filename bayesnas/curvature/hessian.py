@@ -73,7 +73,7 @@ def _add_squared_gradients(
     with task.steady(model), differentiating(model, weights):
         for batch in found.batches():
             for sample in (batch.take([row]) for row in range(batch.samples)):
-                with limited(horizon, weights[0]):
+                with limited(horizon):
                     loss = task.figures(task.run(model, sample), sample).loss
                 gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
                 for total, gradient in zip(found.totals.values(), gradients, strict=True):

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from bayesnas.errors import UserError
@@ -27,21 +26,19 @@ def nothing_to_limit() -> UserError:
 
 
 @contextmanager
-def limited(horizon: int | None, like: Tensor) -> Iterator[None]:
-    """For a model that runs itself. cuDNN's recurrent layers have no backward pass in eval mode,
-    so on CUDA they are replaced even without a horizon.
-    """
-    if horizon is None and not like.is_cuda:
+def limited(horizon: int | None) -> Iterator[None]:
+    """For a model that runs itself."""
+    if horizon is None:
         yield
         return
     with _Passes(horizon) as passes:
         yield
-    if horizon is not None and not passes.used:
+    if not passes.used:
         raise nothing_to_limit()
 
 
 class _Passes(TorchFunctionMode):
-    def __init__(self, horizon: int | None) -> None:
+    def __init__(self, horizon: int) -> None:
         super().__init__()
         self.horizon, self.used = horizon, False
 

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnas.devices import forked_randomness
 from bayesnas.errors import UserError
+from bayesnas.kernels.substitutes import sound_gradients
 from bayesnas.task import Batch, Loss, Task, task_for
 from bayesnas.task.batch import tensors_in
 from bayesnas.task.likelihoods import Gaussian
@@ -121,11 +123,13 @@ def measuring(method: str, like: Tensor, generator: torch.Generator | None) -> I
     if method not in METHODS:
         raise UserError(f"Unknown curvature method {method!r}: choose one of {', '.join(METHODS)}.")
     # A DataLoader draws from the global generator even when it does not shuffle.
-    keep_global_rng = torch.random.fork_rng(
-        [like.device] if like.is_cuda else [],
-        enabled=generator is not None and generator is not torch.default_generator,
-    )
-    with keep_global_rng, torch.inference_mode(False), torch.enable_grad():
+    own = generator is not None and generator is not torch.default_generator
+    with (
+        forked_randomness(like.device, own),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        sound_gradients(like),
+    ):
         yield
 
 

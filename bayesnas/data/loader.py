@@ -12,6 +12,7 @@ from bayesnas.data.augment import cut_out, shift_and_flip, shift_in_time
 from bayesnas.data.dataset import Augmentation, Dataset, Split
 from bayesnas.data.samples import as_floats, fit
 from bayesnas.data.stream import Stream
+from bayesnas.devices import sent
 from bayesnas.errors import UserError
 
 _VALUES_AT_ONCE = 2**19
@@ -70,13 +71,16 @@ class Loader:
     def _batches(self, order: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         inputs, device = self.inputs, self.targets.device
         together = size * self._batches_at_once(size)
-        rows: Sequence[Tensor] = order.to(device).split(together) if len(order) else ()
+        rows: Sequence[Tensor] = sent(order, device).split(together) if len(order) else ()
         if isinstance(inputs, Stream):
             samples = inputs.batches(order.split(together))
         else:
             samples = (inputs.index_select(0, row) for row in rows)
         for row, chunk in zip(rows, samples, strict=False):
-            prepared, targets = self._prepared(chunk.to(device)), self.targets.index_select(0, row)
+            prepared, targets = (
+                self._prepared(sent(chunk, device)),
+                self.targets.index_select(0, row),
+            )
             yield from zip(prepared.split(size), targets.split(size), strict=True)
 
     def _batches_at_once(self, size: int) -> int:

@@ -1,6 +1,5 @@
 """ImageNet's training augmentation, by timm: a random resized crop, a mirror and colour jitter."""
 
-import os
 import random
 from collections.abc import Iterator
 
@@ -10,7 +9,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from bayesnas.data.images import upright
 from bayesnas.data.loader import Loaders, TrainingLoader
-from bayesnas.data.stream import Stream
+from bayesnas.data.stream import Stream, cpus_of_a_rank
+from bayesnas.devices import sent
 from bayesnas.errors import UserError
 
 MOST_WORKERS = 16
@@ -23,7 +23,7 @@ class PhotoLoader(TrainingLoader):
         assert isinstance(self.inputs, Stream)
         rows, seed = self.own_rows(index), int(torch.randint(2**31, ()))
         files = [self.inputs.files[row] for row in self.inputs.rows.tolist()]
-        workers = min(MOST_WORKERS, max(1, (os.cpu_count() or 1) // self.ranks - 1))
+        workers = min(MOST_WORKERS, max(1, cpus_of_a_rank() - 1))
         batches = DataLoader(
             _Photos(files, self.dataset.shape, seed),
             sampler=rows.tolist(),
@@ -37,8 +37,8 @@ class PhotoLoader(TrainingLoader):
     def _finished(self, images: Tensor | UserError, rows: Tensor) -> tuple[Tensor, Tensor]:
         if isinstance(images, UserError):
             raise images
-        images = images.to(self.targets.device, non_blocking=True) / 255
-        return self.with_cutout(self.standardise(images)), self.targets[rows]
+        images, rows = (sent(x, self.targets.device) for x in (images, rows))
+        return self.with_cutout(self.standardise(images / 255)), self.targets[rows]
 
 
 def with_photo_training(loaders: Loaders) -> Loaders:

@@ -1,6 +1,7 @@
 """Samples that stay on disk until a batch needs them."""
 
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,18 @@ from torch import Tensor
 from bayesnas.data.framing import Framing
 
 BATCHES_AHEAD = 2
+MOST_THREADS = 16
+
+
+def cpus_of_a_rank() -> int:
+    """Its share of those that affinity and a container's quota leave to this job.
+
+    PyTorch's thread count is no guide: torchrun sets that to 1.
+    """
+    from joblib import cpu_count
+
+    ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    return max(1, cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Stream:
 
     def batches(self, indices: Iterable[Tensor]) -> Iterator[Tensor]:
         """The samples at each of `indices`, read by threads that work a little ahead."""
-        pool = ThreadPoolExecutor(torch.get_num_threads())
+        pool = ThreadPoolExecutor(min(MOST_THREADS, cpus_of_a_rank()))
         waiting: deque[list[Future[Tensor]]] = deque()
 
         def oldest() -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bayesnas.data.dataset import Dataset, Split
 from bayesnas.data.loader import Placement, scaled_targets, shared_batch_size
+from bayesnas.devices import sent
 
 POOL = 8  # training batches whose texts are sorted by length together
 
@@ -83,7 +84,7 @@ def _longest_first(dataset: Dataset, split: Split) -> Tensor:
 
 def _batch(dataset: Dataset, split: Split, device: torch.device | str) -> TextBatch:
     assert dataset.corpus is not None
-    inputs = {key: x.to(device) for key, x in dataset.corpus.encode(rows_of(split)).items()}
+    inputs = {key: sent(x, device) for key, x in dataset.corpus.encode(rows_of(split)).items()}
     if dataset.predicts == "tokens":
         return inputs, inputs["input_ids"].clone()
-    return inputs, scaled_targets(dataset, split).to(device)
+    return inputs, sent(scaled_targets(dataset, split), device)

@@ -13,6 +13,7 @@ from bayesnas.deploy.axes import TRACED_SAMPLES, Axis, batch_axes
 from bayesnas.deploy.formats import ABOUT, ABOUT_FORMAT
 from bayesnas.deploy.quiet import quiet
 from bayesnas.errors import UserError, first_line
+from bayesnas.graph.precision import readable_switches
 from bayesnas.modules import evaluating
 from bayesnas.task.batch import Batch, describe, map_tensors
 
@@ -36,7 +37,7 @@ def capture_along(
     for number, tensor in enumerate(example.inputs()):
         shapes[tensor] = {axis: hint for (index, axis), hint in hints.items() if index == number}
     try:
-        with evaluating(model), quiet():
+        with evaluating(model), quiet(), readable_switches():
             return torch.export.export(model, example.args, example.kwargs, dynamic_shapes=shapes)
     except Exception as error:
         raise UserError(

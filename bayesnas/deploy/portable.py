@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnas.graph.precision import readable_switches
 from bayesnas.modules import copy_model, named_tensors
 from bayesnas.task.batch import Batch, tensors_in
 from bayesnas.task.forms import Parameters
@@ -40,7 +41,12 @@ def plain_layers() -> Iterator[None]:
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            readable_switches(),
+        ):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)

@@ -1,58 +1,82 @@
-"""Devices, precision and ranks. Nothing else knows Fabric."""
+"""The device, the precision and the ranks that a pipeline runs with."""
 
-import atexit
 import os
-import subprocess
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import TypeVar
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
-from lightning_fabric import Fabric
-from lightning_fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from numpy.random import SeedSequence
 from torch import Tensor, nn
 
-from bayesnas.errors import UserError
+from bayesnas.devices import forked_randomness, seed_generators
+from bayesnas.errors import UserError, first_line
 from bayesnas.settings import Training
 
 Agreed = TypeVar("Agreed")
+MOST_TUNED_SHAPES = 4
 
 
 class Hardware:
-    """With several devices, making one starts the other ranks, unless a launcher has."""
+    """With several devices, making one starts the other ranks, unless a launcher has.
 
-    def __init__(self, settings: Training) -> None:
-        gpus = torch.cuda.device_count()
-        cuda = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
+    A single process takes the GPU that `model` is on, or else the current one.
+    """
+
+    def __init__(self, settings: Training, model: object = None) -> None:
         devices = int(os.environ.get("LOCAL_WORLD_SIZE", settings.devices))
-        if cuda and devices > gpus:
-            raise UserError(
-                f"{devices} CUDA device(s) asked for, {gpus} found: lower devices, or device=cpu."
-            )
-        self.mixed = settings.precision == "bf16-mixed" or (
-            settings.precision == "auto"
-            and cuda
-            and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
-        # Left to itself, Fabric takes any SLURM or MPI allocation for ranks that it must wait for.
-        launched = TorchElasticEnvironment.detect()
-        self._fabric = Fabric(
-            plugins=[TorchElasticEnvironment() if launched else LightningEnvironment()],
-            accelerator="cuda" if cuda else "cpu",
-            devices=devices,
-            num_nodes=max(1, int(os.environ.get("WORLD_SIZE", devices)) // devices),
-            precision="bf16-mixed" if self.mixed else "32-true",
-        )
-        self._fabric.launch()
-        atexit.register(_disconnect)
-        for process in getattr(self._fabric.strategy.launcher, "procs", ()):
-            atexit.register(_end, process)
-        self.device = self._fabric.device
-        self.rank, self.ranks = self._fabric.global_rank, self._fabric.world_size
+        self.device, self.rank, self.ranks = _chosen_device(settings.device, devices, model), 0, 1
+        self._ranks: Any = None
+        if max(devices, int(os.environ.get("WORLD_SIZE", 1)) * ("LOCAL_RANK" in os.environ)) > 1:
+            from bayesnas.engine.ranks import Ranks
 
-    def autocast(self) -> AbstractContextManager[None]:
-        return self._fabric.autocast()
+            self._ranks = Ranks(self.device.type, devices)
+            fabric = self._ranks.fabric
+            self.device, self.rank, self.ranks = (
+                fabric.device,
+                fabric.global_rank,
+                fabric.world_size,
+            )
+        self.on_gpu = self.device.type != "cpu"
+        self.mixed = settings.precision == "bf16-mixed" or (
+            settings.precision == "auto" and self.on_gpu and _has_bfloat16(self.device)
+        )
+        self._shapes: set[Hashable] = set()
+
+    @contextmanager
+    def isolated(self) -> Iterator["Hardware"]:
+        """A call needs gradients whatever its caller's mode, and leaves the random numbers be."""
+        with (
+            self.together(),
+            self.forked_randomness(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            yield self
+
+    def together(self) -> AbstractContextManager[None]:
+        """Around work in which the other ranks would wait for good if this one failed."""
+        return self._ranks.noting_failure() if self._ranks else nullcontext()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.mixed else nullcontext()
+
+    @contextmanager
+    def tuned_for(self, inputs: Sequence[Tensor]) -> Iterator[None]:
+        """cuDNN times its algorithms for each new shape, which pays only if shapes repeat."""
+        cudnn = torch.backends.cudnn
+        if self.on_gpu and len(self._shapes) <= MOST_TUNED_SHAPES:
+            self._shapes.add(tuple(tensor.shape for tensor in inputs))
+        repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        if cudnn.benchmark or repeatable or not 0 < len(self._shapes) <= MOST_TUNED_SHAPES:
+            yield
+            return
+        cudnn.benchmark = True
+        try:
+            yield
+        finally:
+            cudnn.benchmark = False
 
     def place(self, model: nn.Module, *, channels_last: bool = True) -> None:
         """Move `model` to the device, and give every rank the first one's values."""
@@ -63,18 +87,17 @@ class Hardware:
         self.share([*model.parameters(), *model.buffers()])
 
     def forked_randomness(self) -> AbstractContextManager[None]:
-        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
+        return forked_randomness(self.device)
 
     def seed(self, seed: int, *key: int) -> None:
         """Seed PyTorch. Each `key` gives another stream of the same run."""
         seed = int(SeedSequence([seed, *key]).generate_state(1)[0]) if key else seed
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        seed_generators(seed, self.device)
 
     def wait(self) -> None:
         """Until every rank is here."""
-        self._fabric.barrier()
+        if self.ranks > 1:
+            self._ranks.fabric.barrier()
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the ranks."""
@@ -87,7 +110,7 @@ class Hardware:
 
     def agreed(self, value: Agreed) -> Agreed:
         """The first rank's."""
-        return self._fabric.broadcast(value) if self.ranks > 1 else value
+        return self._ranks.fabric.broadcast(value) if self.ranks > 1 else value
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite each tensor with the first rank's."""
@@ -98,15 +121,34 @@ class Hardware:
                 tensor.detach().copy_(dense)
 
 
-def _disconnect() -> None:
-    """Fabric does this only for NCCL. A Gloo thread that outlives Python aborts the process."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """If the first rank fails, the others may wait for it for good."""
+def _chosen_device(wanted: str, devices: int, model: object) -> torch.device:
+    gpus = 0 if wanted == "cpu" else torch.cuda.device_count()
+    if wanted == "cpu" or (wanted == "auto" and not gpus):
+        return torch.device("cpu")
+    if devices > gpus:
+        raise UserError(
+            f"{devices} CUDA device(s) asked for, {gpus} found: lower devices, or device=cpu."
+        )
     try:
-        process.wait(timeout=3)
-    except subprocess.TimeoutExpired:
-        process.kill()
+        return _working_gpu(model)
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        problem = f"The GPU cannot be used: {first_line(error)}"
+        if wanted == "cuda":
+            raise UserError(problem) from error
+        warnings.warn(f"{problem} Running on the CPU.", stacklevel=1)
+        return torch.device("cpu")
+
+
+def _working_gpu(model: object) -> torch.device:
+    """PyTorch also counts a GPU that its driver or its build cannot run."""
+    if "LOCAL_RANK" in os.environ:  # or every rank would take memory on the first GPU
+        index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        device = torch.device("cuda", index)
+    else:
+        weights = model.parameters() if isinstance(model, nn.Module) else ()
+        device = next((x.device for x in weights if x.is_cuda), torch.device("cuda"))
+    return torch.ones(1, device=device).device
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)

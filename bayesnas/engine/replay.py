@@ -19,9 +19,14 @@ class Replay:
     def __init__(self, passes: Passes, parameters: Sequence[Tensor]) -> None:
         self.passes, self.parameters = passes, parameters
         self._batch: list[Tensor] = []
-        self._calls, self._stream, self._graph = 0, torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self._calls, self._graph = 0, torch.cuda.CUDAGraph()
+        self._stream = torch.cuda.Stream(parameters[0].device)
 
     def __call__(self, *batch: Tensor) -> Tensor:
+        with torch.cuda.device_of(self.parameters[0]):  # a capture acts on the current device
+            return self._step(batch)
+
+    def _step(self, batch: Sequence[Tensor]) -> Tensor:
         self._batch = self._batch or [torch.empty_like(tensor) for tensor in batch]
         pairs = list(zip(self._batch, batch, strict=True))
         if any(kept.shape != new.shape for kept, new in pairs):

@@ -202,7 +202,8 @@ class Trainer:
 
     def _update(self, batch: Batch, parameters: list[nn.Parameter]) -> bool:
         """Take one step, and say whether any rank was asked to stop."""
-        figures = (self._replayed if self._replays else self._passes)(batch, parameters)
+        with self.hardware.tuned_for(batch.inputs()):
+            figures = (self._replayed if self._replays else self._passes)(batch, parameters)
         stop = self.observer.stop_requested
         if self.hardware.ranks > 1:
             votes = figures.new_full([1], stop)

@@ -1,8 +1,7 @@
 """A user's model and batches, made ready to train, and the model handed back as it came."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -46,14 +45,6 @@ def sort_keywords(schema: type[Schema], keywords: Mapping[str, Any]) -> tuple[Sc
     own = {item.name for item in fields(Customs)} - {"split"}
     settings = from_keywords(schema, {k: v for k, v in keywords.items() if k not in own}, own)
     return settings, Customs(**{k: v for k, v in keywords.items() if k in own}, split=True)
-
-
-@contextmanager
-def isolated() -> Iterator[None]:
-    """A call needs gradients whatever its caller's mode, and leaves the random numbers alone."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
-    with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
-        yield
 
 
 class Judged(NamedTuple):

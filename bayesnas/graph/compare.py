@@ -1,8 +1,6 @@
 """Measure how far two networks' outputs are apart."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -23,20 +21,3 @@ def difference(got: Tensor, wanted: Tensor) -> float:
     """The largest one, relative to the largest finite value that was wanted."""
     gaps = (got - wanted).detach().abs().where(got != wanted, 0)  # masked logits are infinite
     return float(gaps.max() / wanted.detach().abs().nan_to_num(0, 0).max().clamp(min=1e-30))
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Autocast and TensorFloat-32 round by more than the tolerance."""
-    backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    switches = switches if device.type == "cuda" else []
-    before = [switch.fp32_precision for switch in switches]
-    try:
-        for switch in switches:
-            switch.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
+from bayesnas.graph.clock import clock_of
 from bayesnas.graph.nodes import op_name
 from bayesnas.graph.record import record
 from bayesnas.graph.recurrent import prunable_pass, split_recurrent
@@ -17,15 +18,21 @@ from bayesnas.task import Batch
 
 LEAST_ROUNDS = 4
 LEAST_SECONDS = 0.2
+LEAD, OPERATOR_LEAD = 1.5, 3e-4  # a GPU's host gets so many times its usual time, or these seconds
 
 
 @torch.no_grad()
 def milliseconds(models: Sequence[nn.Module], inputs: Tensor | Batch) -> list[float]:
-    """Each model's best time for a batch. They take turns, so a busy machine slows them alike."""
+    """Each model's best time for a batch. They take turns, so a busy machine slows them alike.
+
+    On a GPU it is the time of the kernels, as in a CUDA graph, without that of launching them.
+    """
     batch = Batch.of(inputs)
-    now = partial(_now, batch.inputs()[0].device)
-    best, rounds, began = [float("inf")] * len(models), 0, time.perf_counter()
+    device = batch.inputs()[0].device
     with evaluating(nn.ModuleList(models)):
+        lead = 0 if device.type == "cpu" else max(_issuing_seconds(x, batch) for x in models)
+        now = clock_of(device, LEAD * lead)
+        best, rounds, began = [float("inf")] * len(models), 0, time.perf_counter()
         while rounds < LEAST_ROUNDS or time.perf_counter() - began < LEAST_SECONDS:
             for index, model in enumerate(models):
                 start = now()
@@ -38,7 +45,7 @@ def milliseconds(models: Sequence[nn.Module], inputs: Tensor | Batch) -> list[fl
 def operator_picoseconds(model: nn.Module, graph: fx.Graph, batch: Batch) -> dict[Node, int]:
     """The best time on `batch` of each node of `graph`, which was recorded on another batch."""
     best: dict[tuple[str, str, int], float] = {}
-    now = partial(_now, batch.inputs()[0].device)
+    now = clock_of(batch.inputs()[0].device, OPERATOR_LEAD)
     with evaluating(model):
         for _ in range(LEAST_ROUNDS):
             own = batch.cloned()
@@ -57,7 +64,8 @@ def _keyed(graph: fx.Graph) -> Iterator[tuple[tuple[str, str, int], Node]]:
             yield (*place, seen[place]), node
 
 
-def _now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+def _issuing_seconds(model: nn.Module, batch: Batch) -> float:
+    batch.run(model)  # the first call loads the kernels
+    start = time.perf_counter()
+    batch.run(model)
+    return time.perf_counter() - start

@@ -9,7 +9,7 @@ from bayesnas.kernels.dispatch import is_traced, uses_numba
 def pool(x: Tensor, kind: str, stride: int) -> Tensor:
     """3x3, and of the same size at stride 1."""
     if kind == "avg":
-        x = x.contiguous() if x.is_cuda else x  # `bayesnas.graph.pools` says why
+        x = x.contiguous() if x.is_cuda else x  # `substitutes.py` says why
         return functional.avg_pool2d(x, 3, stride, padding=1, count_include_pad=False)
     if uses_numba(x):
         from bayesnas.kernels.cpu.max_pool import MaxPool

@@ -1,13 +1,15 @@
 """Stand-ins for a few of PyTorch's operators, for the length of a training step.
 
-Two avoid faults of channels-last gradients, and one is faster. The model itself is not changed.
+Most avoid faults of their gradients, and one is faster. The model itself is not changed.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from bayesnas.kernels import long_conv
@@ -41,11 +43,29 @@ def _strided_pointwise(
     return conv(x, weight, bias, stride, padding, dilation, groups)
 
 
+def _cudnn_recurrent(layer: Any, *args: Any) -> Any:
+    """cuDNN has no backward pass in eval mode, and under any autocast it computes in float16,
+    whose gradients underflow. Training without dropout is the same function as eval mode.
+    """
+    *data, weights, biased, depth, dropout, training = args[: 8 if _is_packed(args) else 7]
+    dtype, rest = weights[0].dtype, args[len(data) + 5 :]
+    data = map_aggregate(data, lambda x: x.to(dtype) if x.is_floating_point() else x)  # type: ignore
+    mode = dropout * training, training or torch.is_grad_enabled()
+    with torch.autocast(weights[0].device.type, enabled=False):
+        return layer(*data, weights, biased, depth, *mode, *rest)
+
+
+def _is_packed(args: Sequence[Any]) -> bool:
+    """The lengths then come before the state and the list of weights."""
+    return isinstance(args[3], list | tuple)
+
+
 def _sides(value: int | Sequence[int]) -> Sequence[int]:
     return [value] if isinstance(value, int) else value
 
 
 POOLS: Substitutes = {"avg_pool1d": _padded_pool, "avg_pool2d": _padded_pool}
+ON_CUDA = POOLS | dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], _cudnn_recurrent)
 
 
 def safely(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -62,7 +82,7 @@ def substitutes_for(model: nn.Module, *, autocast: bool) -> AbstractContextManag
     """Those that `model` needs, as a context that can be entered many times."""
     found: Substitutes = {}
     if any(weight.is_cuda for weight in model.parameters()):
-        found |= POOLS
+        found |= ON_CUDA
     else:
         convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d))
         unstrided = {id(conv.weight) for conv in convolutions if max(conv.stride) == 1}
@@ -71,6 +91,11 @@ def substitutes_for(model: nn.Module, *, autocast: bool) -> AbstractContextManag
         if autocast and any(map(long_conv.gains, model.parameters())):
             found["conv1d"] = long_conv.where_faster
     return Substituting(found) if found else nullcontext()
+
+
+def sound_gradients(like: Tensor) -> AbstractContextManager[Any]:
+    """For differentiating a model that is on the device of `like`, outside of training."""
+    return Substituting(ON_CUDA) if like.is_cuda else nullcontext()
 
 
 class Substituting(TorchFunctionMode):

@@ -47,7 +47,7 @@ def execute(
         folder.finish(result)
         return result
 
-    with ExitStack() as stack:
+    with hardware.together(), ExitStack() as stack:
         if hardware.rank == 0:
             stack.enter_context(folder.claimed())
         hardware.wait()

@@ -20,7 +20,7 @@ from bayesnas.engine.rounds import Calibration, PenalisedFit
 from bayesnas.engine.scoring import reported
 from bayesnas.engine.trainer import Stage, Trainer
 from bayesnas.engine.verdict import Verdict
-from bayesnas.engine.workload import Customs, Judged, Workload, isolated, sort_keywords
+from bayesnas.engine.workload import Customs, Judged, Workload, sort_keywords
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs
 from bayesnas.kernels.substitutes import substitutes_for
@@ -76,8 +76,8 @@ def search(
     result = search(space("darts", (3, 32, 32), 10), loader, budget=Budget(params=3e6), epochs=3)
     """
     settings, customs = sort_keywords(SearchSettings, keywords)
-    with isolated():
-        prepared = Search(model, batches, settings, Hardware(settings), customs)
+    with Hardware(settings, model).isolated() as hardware:
+        prepared = Search(model, batches, settings, hardware, customs)
         with showing_progress("search", progress) as observer:
             found = prepared.run(observer)
             observer.log(str(found.verdict))

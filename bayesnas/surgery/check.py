@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bayesnas.graph.compare import full_precision
+from bayesnas.devices import forked_randomness
+from bayesnas.graph.precision import full_precision
 from bayesnas.kernels.substitutes import Substituting
 from bayesnas.modules import keeping_modes, start_training
 from bayesnas.operators.intercept import changing_outputs
@@ -57,7 +58,7 @@ class Checker:
 
     def _repeatable(self, batch: Batch) -> ExitStack:
         device, contexts = batch.inputs()[0].device, ExitStack()
-        contexts.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        contexts.enter_context(forked_randomness(device))
         contexts.enter_context(full_precision(device))
         contexts.enter_context(Substituting(_NO_DROPOUT))
         return contexts

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import nn
 
+from bayesnas.devices import forked_randomness
 from bayesnas.errors import UserError, first_line
 from bayesnas.graph.attributes import Attribute, Traced, tracing_attributes
-from bayesnas.graph.compare import full_precision
 from bayesnas.graph.nodes import is_state, sources_of
+from bayesnas.graph.precision import full_precision
 from bayesnas.graph.record import Recording, record
 from bayesnas.graph.recurrent import prunable_pass, split_recurrent
 from bayesnas.modules import copy_model, start_training
@@ -37,7 +37,7 @@ def map_model(model: nn.Module, task: Task, example: Batch) -> ModelMap:
     with (
         tracing_attributes(model) as attributes,
         full_precision(device),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        forked_randomness(device),
     ):
         model.eval()
         inference = _recorded(model, task.for_inference(example.take([0])), "on one sample")

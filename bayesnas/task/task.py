@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bayesnas.devices import sent
 from bayesnas.errors import UserError, first_line
 from bayesnas.modules import evaluating, evaluating_layers
 from bayesnas.task.batch import Batch
@@ -198,7 +199,7 @@ def _mean(values: Tensor, counted: Tensor | None) -> Tensor:
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
     """A half-precision model is trained in float32, so its inputs are too."""
     half = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.to(device, torch.float32 if half else None, non_blocking=tensor.is_cpu)
+    return sent(tensor, device).float() if half else sent(tensor, device)
 
 
 def strange_labels(labels: Tensor, classes: int) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bayesnas.devices import forked_randomness
 from bayesnas.errors import UserError, first_line
 from bayesnas.task.batch import Batch, describe, tensors_in
 from bayesnas.task.forms import Parameters, forms_of
@@ -41,7 +42,7 @@ def task_for(model: nn.Module, raw: Any, loss: Loss, *, measuring: bool = False)
                 raise UserError("the inputs hold no tensor with a row for each sample")
             example = batch.repeated(min(batch.samples, MEASURING_SAMPLES)) if measuring else batch
             example = example.map(lambda tensor: _beside(tensor, like))
-            with torch.no_grad(), torch.random.fork_rng([like.device] if like.is_cuda else []):
+            with torch.no_grad(), forked_randomness(like.device):
                 task = _Trial(model, example, loss, measuring).task(plain, parameters, raw)
         except Exception as error:  # the user's own code ran
             failures.append((batch, error))

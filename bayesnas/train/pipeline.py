@@ -11,7 +11,6 @@ from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.engine.scoring import reported
 from bayesnas.engine.trainer import Stage, Trainer
-from bayesnas.engine.workload import isolated
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.models.architecture import Architecture
 from bayesnas.models.cells import FoundNetwork
@@ -34,8 +33,8 @@ class TrainResult:
 def train(architecture: Architecture, batches: Batches, **keywords: Any) -> TrainResult:
     """Build and train the network. The keywords are the fields of `TrainSettings`."""
     settings = from_keywords(TrainSettings, keywords)
-    with isolated():
-        return CellTraining(architecture, batches, settings, Hardware(settings)).run(Observer())
+    with Hardware(settings).isolated() as hardware:
+        return CellTraining(architecture, batches, settings, hardware).run(Observer())
 
 
 class CellTraining:

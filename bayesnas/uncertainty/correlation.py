@@ -79,7 +79,8 @@ def _with_ones(moments: Tensor, mean: Tensor) -> Tensor:
 def _eigen(blocks: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
     values, vectors = [], []
     for block in blocks:
-        found = torch.linalg.eigh(block.double())  # float32 may not converge on a singular factor
+        # Float32 may not converge on a singular factor, and Apple's GPUs have no float64.
+        found = torch.linalg.eigh((block if block.is_cuda else block.cpu()).double())
         values.append(found.eigenvalues.clamp(min=0).to(block))
         vectors.append(found.eigenvectors.to(block))
     return torch.cat(values, 1), vectors

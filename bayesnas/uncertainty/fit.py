@@ -1,8 +1,7 @@
 """From a trained model and its data to a tuned posterior."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from bayesnas.curvature.stream import measuring, with_samples
+from bayesnas.devices import forked_randomness, seed_generators
 from bayesnas.errors import UserError, first_line
 from bayesnas.modules import copy_model
 from bayesnas.settings import from_keywords
@@ -52,19 +52,10 @@ def laplace(
         point = Posterior(model, certain, task, 0.0, draws=checked.draws, seed=checked.seed)
         point = _fitted(point, held_out, like.device)
 
-        with _seeded(checked.seed, like.device):
+        with forked_randomness(like.device):
+            seed_generators(checked.seed, like.device)  # the factors sample their positions
             posterior = measured(point, batches, loss, checked)
         return posterior.tuned(held_out, checked.scale)
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """The factors sample their positions from the global generator."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        yield
 
 
 @torch.inference_mode(False)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, func, nn
 
 from bayesnas.bayes.posterior import best_scale, draws, widest_scale
+from bayesnas.devices import forked_randomness
 from bayesnas.task import Batch, Task
 from bayesnas.task.likelihoods import Categorical
 from bayesnas.task.outputs import main_output
@@ -188,8 +189,7 @@ class Posterior:
     @contextmanager
     def _running(self) -> Iterator[None]:
         """A model may draw random numbers even in eval mode. Inference mode would drop slopes."""
-        devices = [self._device] if self._device.type == "cuda" else []
-        with torch.random.fork_rng(devices), torch.inference_mode(False), torch.no_grad():
+        with forked_randomness(self._device), torch.inference_mode(False), torch.no_grad():
             yield
 
     def _run(self, batch: Batch, pick: Pick, weights: dict[str, Tensor]) -> Tensor:

@@ -38,7 +38,7 @@ class Classes:
         counts, confidence, accuracy = self.reliability(targets)
         shares = counts / counts.sum()
         return {
-            "log_likelihood": -float(losses.double().sum()) / len(targets),
+            "log_likelihood": -float(losses.cpu().double().sum()) / len(targets),
             "accuracy": float(shares @ accuracy),
             "ece": float(shares @ (confidence - accuracy).abs()),
         }
@@ -79,12 +79,12 @@ class Values:
 
     def scores(self, targets: Tensor) -> dict[str, float]:
         """The mean `log_likelihood`, the `rmse`, and the `coverage` of the 95% intervals."""
-        errors, (low, high) = (targets - self.mean).double(), self.interval()
-        densities = gaussian_log_density(errors, self.variance.double())
+        errors, (low, high) = (targets - self.mean).cpu().double(), self.interval()
+        densities = gaussian_log_density(errors, self.variance.cpu().double())
         return {
             "log_likelihood": float(densities.sum()) / len(targets),
             "rmse": float(errors.square().mean().sqrt()),
-            "coverage": float(((low <= targets) & (targets <= high)).double().mean()),
+            "coverage": float(((low <= targets) & (targets <= high)).cpu().double().mean()),
         }
 
 

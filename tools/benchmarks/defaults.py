@@ -16,7 +16,7 @@ import torch
 from bayesnas.compress import compress
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
-from bayesnas.engine.workload import Customs, isolated
+from bayesnas.engine.workload import Customs
 from bayesnas.search.pipeline import Search
 from bayesnas.search.settings import SearchSettings
 from tools.benchmarks.small_tasks import Conditions, Small, fit, trained
@@ -59,8 +59,8 @@ def search(seed, device="cpu"):
     training, test = (conditions.scaled(*pair) for pair in conditions.data())
     settings, customs = SearchSettings(device=device), Customs(conditions.loss, split=True)
     model, loader = Small(conditions, choices=True), conditions.loader(*training)
-    with isolated():
-        job = Search(model, loader, settings, Hardware(settings), customs)
+    with Hardware(settings).isolated() as hardware:
+        job = Search(model, loader, settings, hardware, customs)
         found = job.run(Observer())
     errors, plain = conditions.errors(found.model, *test), []
     for again in range(3):

@@ -38,6 +38,8 @@ def fills_a_dot(inputs: int, outputs: int) -> bool:
 
 def dot_precision() -> str:
     """Three TF32 products keep float32's accuracy. One is used where matmul may use one."""
+    if torch.version.hip:  # AMD's compiler has no `tf32x3`
+        return "ieee"
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
