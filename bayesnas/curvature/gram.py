@@ -6,6 +6,8 @@ from math import ceil
 import torch
 from torch import Tensor
 
+from bayesnas.kernels.patches import Patches
+
 STRIP = 512  # rows of the matrix that are added at once, each only up to the diagonal
 
 
@@ -30,14 +32,31 @@ class Gram:
     def widest(self) -> int:
         return self.spans[0].stop
 
-    def add(self, rows: Tensor, weights: Tensor) -> None:
-        rows, weights = rows.to(self._sum.dtype), weights.to(self._sum.dtype)
-        if self._centre is None:  # about the first rows' mean, so that float32 does not cancel
+    def add(self, rows: Tensor | Patches, weights: Tensor) -> None:
+        """Sums are taken about the first rows' mean, so that float32 does not cancel."""
+        weights = weights.to(self._sum.dtype)
+        self._weights += torch.stack([weights.sum(), weights.square().sum()])
+        if not isinstance(rows, Patches):
+            self._add_rows(rows, weights)
+        elif rows.fuses and weights.dtype == torch.float32:
+            self._add_patches(rows, weights)
+        else:
+            self._add_rows(rows.matrix(), weights)
+
+    def _add_patches(self, patches: Patches, weights: Tensor) -> None:
+        if self._centre is None:
+            self._centre = patches.sums(weights, torch.zeros_like(self._sum)) / weights.sum()
+        self._sum += patches.sums(weights, self._centre)
+        for span, lower in zip(self.spans, self._lower, strict=True):
+            patches.add_products(lower, span, weights, self._centre)
+
+    def _add_rows(self, rows: Tensor, weights: Tensor) -> None:
+        rows = rows.to(weights.dtype)
+        if self._centre is None:
             self._centre = weights[None] @ rows / weights.sum()
         root = weights.sqrt()
         rows = (rows - self._centre).mul_(root[:, None])
         self._sum += root[None] @ rows
-        self._weights += torch.stack([weights.sum(), weights.square().sum()])
         for span, lower in zip(self.spans, self._lower, strict=True):
             block = rows[..., span]
             for start in range(0, block.shape[2], STRIP):

@@ -19,7 +19,7 @@ from bayesnas.graph.recurrent_steps import recur
 from bayesnas.modules import named_tensors
 from bayesnas.operators.channels.flow import Layer
 from bayesnas.operators.intercept import Intercepting, LayerCall
-from bayesnas.operators.products import Geometry, Product
+from bayesnas.operators.products import Product, Spacing
 from bayesnas.task import Batch
 
 MOST_ENTRIES = 2**28  # of one factor: up to 16,384 inputs are related to each other
@@ -59,26 +59,24 @@ class Factors:
         over_ranks([samples := self.inputs.total.new_tensor(self.samples)])
         self.samples = round(ranks * float(samples))
 
-    def add(
-        self, x: Tensor, vector: Tensor, share: float, geometry: Geometry | None = None
-    ) -> None:
+    def add(self, x: Tensor, vector: Tensor, share: float, geometry: Spacing | None = None) -> None:
         """`share` is this batch's part of all the samples. A `vector` of zeros counts every row."""
         vector = self.product.outputs(vector)
         sizes = torch.linalg.vector_norm(vector, dim=(0, 2), dtype=self.inputs.total.dtype)
-        if not (largest := sizes.max()) > 0:  # a NaN is passed on, for the caller to notice
-            weights = torch.ones_like(sizes) + largest
-        else:
-            weights = sizes / largest if self.convolves else sizes.sign()
+        largest = sizes.max()
+        weights = sizes / largest if self.convolves else sizes.sign()
+        weights = weights.where(largest > 0, 1 + largest)  # a NaN is for the caller to notice
         columns = max(self.inputs.widest, self._outputs.widest)
         wanted = max(share * max(ENOUGH_ROWS, ROWS_A_COLUMN * columns), 1)
         chances = (weights * (wanted / weights.sum())).clamp(max=1)
-        if (counted := weights != 0).sum() <= wanted:
-            chances = counted.to(chances.dtype)
+        counted = weights != 0
+        chances = chances.where(counted.sum() > wanted, counted)
         # Evenly spaced in their order, the rows would fall into step with an image's width.
         rows = (~(torch.rand_like(chances) >= chances)).nonzero()[:, 0]
         if len(rows):
             weights = weights * (counted.sum() / weights.sum())
-            self.inputs.add(self.product.inputs(x, rows, geometry), weights[rows] / chances[rows])
+            patches = self.product.unbuilt_inputs(x, rows, geometry)
+            self.inputs.add(patches, weights[rows] / chances[rows])
             # A rare row has a tiny vector and a huge weight, so the two are joined first.
             scaled = vector[:, rows] / chances[rows, None].sqrt()
             self._outputs.add(scaled, torch.ones_like(chances[rows]))
@@ -100,7 +98,7 @@ def kronecker_factors(
     like = next(tensor for tensor in tensors.values() if tensor.is_floating_point())
     with torch.inference_mode(False), torch.enable_grad(), differentiating(model, []):
         for batch in filter(lambda batch: batch.samples, map(task.without_ignored, batches)):
-            watcher = _Watcher(factors, like, batch.samples, batch.samples / samples, reading)
+            watcher = _FactorWatcher(factors, like, batch.samples, batch.samples / samples, reading)
             with task.steady(model), Intercepting(weights, watcher):
                 outputs = task.run(model, batch := batch.cloned())
             list(estimator.through_loss(outputs, batch, [watcher.anchor]))  # the hooks do the work
@@ -111,7 +109,7 @@ def kronecker_factors(
     return factors
 
 
-class _Watcher:
+class _FactorWatcher:
     """Adding `anchor` makes a copy that no later step in place can hide from its hook."""
 
     def __init__(
@@ -159,7 +157,7 @@ class _Watcher:
         name: str,
         x: Tensor,
         y: Tensor,
-        geometry: Geometry | None = None,
+        geometry: Spacing | None = None,
         passed: Tensor | None = None,
     ) -> None:
         add = partial(self._factors[name].add, x.detach(), share=self._share, geometry=geometry)

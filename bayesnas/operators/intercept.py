@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from bayesnas.graph.recurrent_steps import KINDS, as_passes, has_passes
-from bayesnas.operators.products import Geometry
+from bayesnas.operators.products import Spacing
 from bayesnas.operators.table import OPERATORS
 
 _PRODUCTS = {name for name, entry in OPERATORS.items() if entry.multiplies}
@@ -33,8 +33,8 @@ class LayerCall:
         return self.operator(*args, **kwargs)
 
     @property
-    def geometry(self) -> Geometry:
-        return Geometry.of(self.operator, *pytree.tree_unflatten(self.leaves, self.layout))
+    def geometry(self) -> Spacing:
+        return Spacing.of(self.operator, *pytree.tree_unflatten(self.leaves, self.layout))
 
 
 class LayerWatcher(Protocol):

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from bayesnas.graph.nodes import arguments, op_name, shape
+from bayesnas.kernels.patches import Patches
 from bayesnas.operators.channels.flow import Layer
 
 
-class Geometry(NamedTuple):
+class Spacing(NamedTuple):
     """A convolution's stride, padding and so on, in which the calls of one weight may differ."""
 
     operator: Any
@@ -19,9 +20,9 @@ class Geometry(NamedTuple):
     kwargs: dict[str, Any]
 
     @staticmethod
-    def of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Geometry":
+    def of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Spacing":
         named = {k: x for k, x in kwargs.items() if k not in ("input", "weight", "bias", "groups")}
-        return Geometry(operator, [1 if i == 6 else x for i, x in enumerate(args)][3:], named)
+        return Spacing(operator, [1 if i == 6 else x for i, x in enumerate(args)][3:], named)
 
 
 class Product:
@@ -37,7 +38,7 @@ class Product:
         # From the end: a single sample may have lost its batch axis.
         self._in_axis = -1 if layer.recurs else layer.data_axis - len(shape(layer.source))
         self._out_axis = -1 if layer.recurs else layer.out_axis - len(shape(layer.node))
-        self._patches: tuple[tuple[torch.Size, Geometry], Tensor] | None = None
+        self._patches: tuple[tuple[torch.Size, Spacing], Tensor] | None = None
 
     def matrix(self, weight: Tensor) -> Tensor:
         """`[groups, outputs, inputs]`."""
@@ -55,27 +56,32 @@ class Product:
         return y.reshape(-1, self.groups, y.shape[-1] // self.groups).transpose(0, 1)
 
     def inputs(
-        self, x: Tensor, rows: Tensor | None = None, geometry: Geometry | None = None
+        self, x: Tensor, rows: Tensor | None = None, geometry: Spacing | None = None
     ) -> Tensor:
         """`[groups, rows, inputs]`. With `rows`, only their patches are built.
 
         Without a `geometry`, that of the recorded call serves.
         """
-        sizes = x.shape[x.dim() - len(self._kernel) :]
-        pixels = x.movedim(self._in_axis, -1).reshape(-1, self.groups * self.channels)
-        if self._kernel:
-            node = self._layer.node
-            geometry = geometry or Geometry.of(node.target, arguments(node), {})
-            patches = self._places(sizes, geometry, x.device)
-            rows = torch.arange(len(x) * len(patches), device=x.device) if rows is None else rows
-            places = patches[rows % len(patches)]
-            found = pixels[(rows // len(patches) * sizes.numel())[:, None] + places.clamp(min=0)]
-            found = found.mul_(places[..., None] >= 0).mT
-        else:
-            found = pixels if rows is None else pixels[rows]
-        return found.reshape(len(found), self.groups, self.channels * self.taps).transpose(0, 1)
+        found = self.unbuilt_inputs(x, rows, geometry)
+        return found.matrix() if isinstance(found, Patches) else found
 
-    def _places(self, sizes: torch.Size, geometry: Geometry, device: torch.device) -> Tensor:
+    def unbuilt_inputs(
+        self, x: Tensor, rows: Tensor | None, geometry: Spacing | None
+    ) -> Tensor | Patches:
+        """The same, but a convolution's are only described."""
+        sizes = x.shape[x.dim() - len(self._kernel) :]
+        pixels = x.movedim(self._in_axis, -1).reshape(-1, self.groups, self.channels)
+        if not self._kernel:
+            return (pixels if rows is None else pixels[rows]).transpose(0, 1)
+        node = self._layer.node
+        places = self._places(
+            sizes, geometry or Spacing.of(node.target, arguments(node), {}), x.device
+        )
+        pixels = pixels.unflatten(0, (-1, sizes.numel()))
+        rows = torch.arange(len(pixels) * len(places), device=x.device) if rows is None else rows
+        return Patches(pixels, places, rows)
+
+    def _places(self, sizes: torch.Size, geometry: Spacing, device: torch.device) -> Tensor:
         """`[positions, taps]`: the pixel under each tap, or -1 in the padding.
 
         The layer's own operator finds them, from numbered pixels and one-hot filters.
@@ -87,5 +93,5 @@ class Product:
             numbers = torch.arange(1, sizes.numel() + 1, dtype=exact).view(1, 1, *sizes)
             found = geometry.operator(numbers, filters, None, *geometry.args, **geometry.kwargs)
             places = found.reshape(self.taps, -1).t().long() - 1
-            self._patches = (sizes, geometry), places.to(device)
+            self._patches = (sizes, geometry), places.contiguous().to(device)
         return self._patches[1]

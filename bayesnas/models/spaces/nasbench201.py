@@ -47,7 +47,7 @@ class NasBench201(Space):
             )
 
     def body(self, cells: Cells, layout: Layout, *, searching: bool) -> Body:
-        return Stages(cells[KIND], layout, affine=not searching)
+        return StagedCells(cells[KIND], layout, affine=not searching)
 
     def notation(self, cells: Cells) -> str:
         names: dict[tuple[int, int], list[str]] = {}
@@ -84,7 +84,7 @@ class Downsampling(nn.Module):
         return apply(self.second, apply(self.first, x)) + self.shortcut(x)
 
 
-class Stages(Body):
+class StagedCells(Body):
     def __init__(self, links: Sequence[Link], layout: Layout, *, affine: bool) -> None:
         super().__init__()
         self.width = layout.channels
