@@ -1,5 +1,6 @@
 """What `gated_sum` adds up."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -40,3 +41,16 @@ class Branch(NamedTuple):
     @property
     def convolves(self) -> bool:
         return bool(self.steps) and self.steps[0].pointwise is not None
+
+
+def check_shapes(
+    branches: Sequence[Branch], shapes: Sequence[Sequence[int]], gates: Tensor
+) -> None:
+    """`shapes` are those of the branches' results. No kernel checks bounds, so none broadcasts."""
+    shape = shapes[0]
+    if any(other != shape for other in shapes):
+        raise ValueError(f"Branches differ in shape: {[tuple(other) for other in shapes]}")
+    if any(b.norm is not None and b.norm.num_features != shape[1] for b in branches):
+        raise ValueError(f"A branch's norm does not have its {shape[1]} channels")
+    if gates.shape not in ((1, len(shapes)), (shape[0], len(shapes))):
+        raise ValueError(f"Gates of shape {tuple(gates.shape)} do not fit {len(shapes)} branches")

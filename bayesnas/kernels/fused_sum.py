@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from bayesnas.kernels.branch import Branch, Step
+from bayesnas.kernels.branch import Branch, Step, check_shapes
 from bayesnas.kernels.norms import normalisers, uses_batch
 
 
@@ -51,7 +51,7 @@ class _FusedSum(torch.autograd.Function):
                 trace = [branch.input]
             traces.append(trace)
         terms = [trace[-1] for trace in traces]
-        _check_shapes(branches, terms, gates)
+        check_shapes(branches, [term.shape for term in terms], gates)
 
         measured = [k for k, branch in enumerate(branches) if uses_batch(branch.norm)]
         if missing := [k for k in measured if k not in moments]:
@@ -103,14 +103,3 @@ class _FusedSum(torch.autograd.Function):
             if steps and steps[-1].affine:
                 weight_grads += [grads[k].clone() for grads in norm_grads]
         return None, None, gate_grad, *input_grads, *weight_grads
-
-
-def _check_shapes(branches: Sequence[Branch], terms: Sequence[Tensor], gates: Tensor) -> None:
-    """The kernels check no bounds, so nothing may broadcast."""
-    shape = terms[0].shape
-    if any(term.shape != shape for term in terms):
-        raise ValueError(f"Branches differ in shape: {[tuple(term.shape) for term in terms]}")
-    if any(b.norm is not None and b.norm.num_features != shape[1] for b in branches):
-        raise ValueError(f"A branch's norm does not have its {shape[1]} channels")
-    if gates.shape not in ((1, len(terms)), (shape[0], len(terms))):
-        raise ValueError(f"Gates of shape {tuple(gates.shape)} do not fit {len(terms)} branches")

@@ -1,6 +1,7 @@
 """Normalise, gate and sum: the operation that every node of a cell is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -19,10 +20,11 @@ def gated_sum(branches: Sequence[Branch], gates: Tensor | None = None) -> Tensor
     first = branches[0].input
     if is_traced() or first.dtype == torch.float64:
         return plain_gated_sum(branches, gates)
-    if uses_triton(first):
-        from bayesnas.kernels.cuda import sums as triton_sums
+    if uses_triton(first) and first.numel():
+        from bayesnas.kernels.cuda.level import is_separable
+        from bayesnas.kernels.cuda.node import node_sum
 
-        return fused_sum(triton_sums, _convolve(branches), gates)
+        return node_sum(_convolve(branches, but=is_separable), gates)
     if uses_numba(first):
         from bayesnas.kernels.cpu import sums
 
@@ -40,13 +42,16 @@ def plain_gated_sum(branches: Sequence[Branch], gates: Tensor | None = None) -> 
     return sum(terms[1:], terms[0])
 
 
-def _convolve(branches: Sequence[Branch]) -> list[Branch]:
+def _convolve(
+    branches: Sequence[Branch], but: Callable[[Branch], bool] = lambda branch: False
+) -> list[Branch]:
     """Run each branch up to its last norm. Branches from one input share its ReLU."""
-    inputs = {id(branch.input): branch.input for branch in branches if branch.convolves}
+    chosen = [branch.convolves and not but(branch) for branch in branches]
+    inputs = {id(branch.input): branch.input for branch in compress(branches, chosen)}
     activated = {key: x.relu() for key, x in inputs.items()}
     outputs = []
-    for branch in branches:
-        if branch.convolves:
+    for branch, runs in zip(branches, chosen, strict=True):
+        if runs:
             x = activated[id(branch.input)]
             for step in branch.steps[:-1]:
                 assert step.norm is not None

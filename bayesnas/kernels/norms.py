@@ -1,6 +1,6 @@
 """Batch norm's per-channel arithmetic, for several norms at once. `None` is the identity."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +57,7 @@ def normalisers(
             mean, variance = next(measured)
             share = ones
         else:
-            (mean, variance, _), share = _running(norm), zeros
+            (mean, variance, _), share = running(norm), zeros
         weight, bias = (norm.weight, norm.bias) if norm.affine else (ones, zeros)
         rows += [mean, variance + norm.eps, weight, bias, share]
     mean, variance, weight, bias, share = torch.stack(rows).view(len(norms), 5, -1).unbind(1)
@@ -65,8 +65,28 @@ def normalisers(
     return Normalisers(mean.contiguous(), inverse_std, weight * inverse_std, bias, share / count)
 
 
-def _running(norm: Any) -> tuple[Tensor, Tensor, Tensor]:
+def running(norm: Any) -> tuple[Tensor, Tensor, Tensor]:
     return norm.running_mean, norm.running_var, norm.num_batches_tracked
+
+
+def check_count(count: int) -> None:
+    if count < 2:
+        raise ValueError("Batch norm needs more than one value per channel to train")
+
+
+def track(measured: Iterable[tuple[Any, ...]]) -> None:
+    """Move each norm's running statistics to the mean and unbiased variance that follow it."""
+    stored, fresh, rates, counters = [], [], [], []
+    for norm, *statistics in measured:
+        if norm.track_running_stats:
+            *tracked, seen = running(norm)
+            stored += tracked
+            fresh += statistics
+            rates += [1 / (int(seen) + 1) if norm.momentum is None else norm.momentum] * 2
+            counters.append(seen)
+    if stored:
+        torch._foreach_lerp_(stored, fresh, rates)
+        torch._foreach_add_(counters, 1)
 
 
 def _measure(
@@ -75,21 +95,10 @@ def _measure(
     """Pool the images' moments into the batch's, and move the running statistics to them."""
     if not norms:
         return []
-    if count < 2:
-        raise ValueError("Batch norm needs more than one value per channel to train")
+    check_count(count)
     means, variances = torch.stack(list(moments)).unbind(2)
     mean = means.mean(1)
     variance = ((means - mean[:, None]).square_() + variances).mean(1)
     unbiased = variance * (count / (count - 1))
-    running, fresh, rates, counters = [], [], [], []
-    for norm, *statistics in zip(norms, mean.unbind(), unbiased.unbind(), strict=True):
-        if norm.track_running_stats:
-            *tracked, seen = _running(norm)
-            running += tracked
-            fresh += statistics
-            rates += [1 / (int(seen) + 1) if norm.momentum is None else norm.momentum] * 2
-            counters.append(seen)
-    if running:
-        torch._foreach_lerp_(running, fresh, rates)
-        torch._foreach_add_(counters, 1)
+    track(zip(norms, mean.unbind(), unbiased.unbind(), strict=True))
     return list(zip(mean.unbind(), variance.unbind(), strict=True))

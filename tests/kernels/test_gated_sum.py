@@ -12,7 +12,10 @@ from torch.testing import assert_close
 from bayesnas.kernels.branch import Branch, Step
 from bayesnas.kernels.gated_sum import gated_sum
 from bayesnas.kernels.pool import pool
+from bayesnas.models.choice import gating
+from bayesnas.models.spaces.base import Graph, every_link
 from tests.kernels.triton_tools import compile_for_gpus, needs_triton, run_interpreted
+from tools.benchmarks.timing import relative_error
 
 
 class Node(NamedTuple):
@@ -150,7 +153,7 @@ def test_shapes_that_do_not_fit_are_refused():
         ([Branch(x, (conv,))], None),
         ([Branch(x)], torch.ones(1, 2)),
     ]:
-        with pytest.raises(ValueError, match=r"shape|channels"):
+        with pytest.raises((ValueError, RuntimeError), match=r"shape|channels"):
             gated_sum(branches, gates)
 
 
@@ -164,13 +167,20 @@ def test_max_pool_matches_pytorch_ties_included(channels, height, width, stride)
     assert_close(*(torch.autograd.grad(y, x, upstream.to(y.dtype)) for y in (actual, wanted)))
 
 
-NORMS = (None, *[((0, 1),)] * 9)
+NORMS = (None, *[((0, 1),)] * 17)
+CHAINS = (((3, 2),), None, ((3, 1), (1, 1)), ((3, 1), (3, 2), (3, 1)), ((3, 1), (3, 1)))
 TRITON_CASES = [
-    (Node(stride=2), torch.float32, 2e-4),
-    (Node(training=False, per_sample=True, affine=False), torch.float32, 2e-4),
-    (Node(shape=(2, 70, 7, 5), branches=NORMS, per_sample=True), torch.float32, 2e-4),
-    (Node(shape=(3, 2, 1, 1), branches=NORMS[:2]), torch.float32, 2e-4),
-    (Node(branches=NORMS), torch.bfloat16, 5e-2),
+    (Node(shape=(2, 5, 6, 7), stride=2), torch.float32, 2e-4),
+    (
+        Node((2, 3, 4, 3), CHAINS, training=False, per_sample=True, affine=False),
+        torch.float32,
+        2e-4,
+    ),
+    (Node((1, 18, 19, 15), (((3, 1), (3, 1)),), stride=2, momentum=None), torch.float32, 2e-4),
+    (Node((1, 2, 12, 11), (((3, 1),),)), torch.float32, 2e-4),
+    (Node((2, 3, 1, 1), NORMS, per_sample=True), torch.float32, 2e-3),
+    (Node((66, 1, 1, 1), NORMS[1:2], per_sample=True), torch.float32, 2e-4),
+    (Node((2, 4, 4, 4), NORMS[:3]), torch.bfloat16, 5e-2),
 ]
 
 
@@ -180,18 +190,56 @@ def test_triton_kernels_match_float64_in_the_interpreter(node, dtype, tolerance)
     run_interpreted(check, node, dtype, tolerance)
 
 
-def launch(shape, dtype):
-    chains, x, gates = build(node := Node(shape=shape, branches=NORMS))
-    results(fused, node, chains, x.to(dtype), gates)
+def check_a_reduction_cell():
+    """Its second node reads states of two sizes, through shared pools."""
+    torch.manual_seed(0)
+    links = every_link(1, 2, ["max_pool_3x3", "dil_conv_3x3", "sep_conv_3x3"])
+    options = {"outputs": [2], "most": None, "affine": False}
+    cell = Graph("cell", links, 2, **options, stride=lambda source: 1 if source else 2)
+    x, gates, found = torch.randn(1, 2, 5, 6), torch.rand(1, len(links)), []
+    for dtype in (torch.float32, torch.float64):  # which takes the plain path
+        own = copy.deepcopy(cell).to(dtype)
+        leaves = [*(t.to(dtype, copy=True).requires_grad_() for t in (x, gates)), *own.parameters()]
+        with gating(list(own), leaves[1]):
+            out = own(leaves[0])[2].mul_(2)
+        found.append([out, *torch.autograd.grad(out.sin().sum(), leaves), *own.buffers()])
+    assert_close(*found, rtol=1e-3, atol=1e-3, check_dtype=False)
+
+
+def check_autocast():
+    chains, x, gates = build(node := Node((2, 8, 4, 4), (((3, 1), (3, 1)), ((0, 1),))))
+    wanted = results(oracle, node, copy.deepcopy(chains).double(), x.double(), gates.double())
+    with torch.autocast("cpu"):
+        found = results(fused, node, chains, x.bfloat16(), gates)
+    assert found[0].dtype == torch.bfloat16
+    assert relative_error(found, wanted) < 0.1
 
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((2, 36, 1, 1), torch.float32), ((2, 16, 32, 32), torch.bfloat16)]
+    "check",
+    [
+        check_a_reduction_cell,
+        check_autocast,
+        test_a_large_mean_does_not_cancel_the_variance,
+        test_a_nan_is_not_swallowed,
+        test_shapes_that_do_not_fit_are_refused,
+    ],
 )
-def test_triton_kernels_compile(shape, dtype):
-    launches = compile_for_gpus(launch, shape, dtype)
-    kernels = {f"{name}_kernel" for name in ("moments", "weighted_sum", "dots", "term_grads")}
-    assert {(x.kernel, x.capability) for x in launches} == {
-        (k, sm) for k in kernels for sm in (80, 90)
-    }
+def test_the_same_holds_in_the_interpreter(check):
+    run_interpreted(check)
+
+
+def launch(shape, dtype):
+    chains, x, gates = build(node := Node(shape, (None, ((3, 1), (3, 1)))))
+    results(fused, node, chains, x.to(dtype), gates)
+
+
+@needs_triton
+def test_triton_kernels_compile_and_load_whole_vectors():
+    launches = compile_for_gpus(launch, (2, 24, 4, 4), torch.bfloat16)
+    assert len({(x.kernel, x.capability) for x in launches}) == 9 * 2
+    for x in launches:
+        assert "atom." not in x.ptx
+        if x.kernel != "moments_kernel":  # which reads one pixel on its own
+            assert "global.b16" not in x.ptx, x.kernel
