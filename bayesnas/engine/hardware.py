@@ -15,7 +15,7 @@ from bayesnas.errors import UserError, first_line
 from bayesnas.settings import Training
 
 Agreed = TypeVar("Agreed")
-MOST_TUNED_SHAPES = 4
+MOST_TUNED_SHAPES, LEAST_TUNED_STEPS = 4, 1000
 
 
 class Hardware:
@@ -63,13 +63,15 @@ class Hardware:
         return torch.autocast(self.device.type, torch.bfloat16) if self.mixed else nullcontext()
 
     @contextmanager
-    def tuned_for(self, inputs: Sequence[Tensor]) -> Iterator[None]:
-        """cuDNN times its algorithms for each new shape, which pays only if shapes repeat."""
+    def tuned_for(self, inputs: Sequence[Tensor], steps: int) -> Iterator[None]:
+        """cuDNN times its algorithms for each new shape, which takes seconds. That pays only if
+        batches keep their shapes, and the network does for many `steps`.
+        """
         cudnn = torch.backends.cudnn
         if self.on_gpu and len(self._shapes) <= MOST_TUNED_SHAPES:
             self._shapes.add(tuple(tensor.shape for tensor in inputs))
-        repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-        if cudnn.benchmark or repeatable or not 0 < len(self._shapes) <= MOST_TUNED_SHAPES:
+        pays = steps >= LEAST_TUNED_STEPS and 0 < len(self._shapes) <= MOST_TUNED_SHAPES
+        if not pays or cudnn.benchmark or _must_repeat():
             yield
             return
         cudnn.benchmark = True
@@ -148,6 +150,10 @@ def _working_gpu(model: object) -> torch.device:
         weights = model.parameters() if isinstance(model, nn.Module) else ()
         device = next((x.device for x in weights if x.is_cuda), torch.device("cuda"))
     return torch.ones(1, device=device).device
+
+
+def _must_repeat() -> bool:
+    return torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -114,9 +114,10 @@ class Trainer:
         until, parameters = self.total if until is None else until, self.parameters
         start_training(self.model, self.stage.holds_norms)
         large = has_large_matrix(self.model)
+        steps_without_a_cut = (until if after_step else self.total) - self.step
         while self.step < until:
             batch = self._next_batch()
-            with fast_products(large):
+            with fast_products(large), self.hardware.tuned_for(batch.inputs(), steps_without_a_cut):
                 stop = self._update(batch, parameters)
             if after_step is not None:
                 after_step()
@@ -202,8 +203,7 @@ class Trainer:
 
     def _update(self, batch: Batch, parameters: list[nn.Parameter]) -> bool:
         """Take one step, and say whether any rank was asked to stop."""
-        with self.hardware.tuned_for(batch.inputs()):
-            figures = (self._replayed if self._replays else self._passes)(batch, parameters)
+        figures = (self._replayed if self._replays else self._passes)(batch, parameters)
         stop = self.observer.stop_requested
         if self.hardware.ranks > 1:
             votes = figures.new_full([1], stop)

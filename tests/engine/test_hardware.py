@@ -54,11 +54,13 @@ def test_a_model_stays_on_its_own_gpu_and_the_current_one_is_not_changed(monkeyp
     cuda.default_generators.__getitem__.assert_called_once_with(1)
 
 
-def test_cudnn_is_tuned_only_while_shapes_repeat():
+def test_cudnn_is_tuned_only_for_long_training_on_shapes_that_repeat():
     found, tuned = Hardware(Training(device="cpu")), []
     found.on_gpu = True
+    with found.tuned_for([torch.empty(8)], 10):
+        assert not torch.backends.cudnn.benchmark
     for size in [8, 8, 3, 8, *range(10, 10 + hardware.MOST_TUNED_SHAPES)]:
-        with found.tuned_for([torch.empty(size)]):
+        with found.tuned_for([torch.empty(size)], 10**6):
             tuned.append(torch.backends.cudnn.benchmark)
         assert not torch.backends.cudnn.benchmark
     assert tuned == [True] * (len(tuned) - 2) + [False] * 2
