@@ -9,10 +9,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from tools.benchmarks import curvature, gated_sum
+from tools.benchmarks import curvature, gated_sum, patches
 from tools.benchmarks.timing import median_seconds, relative_error
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
+# Rounding flips some ReLUs between two convolutions; a wrong kernel is off by about 1.
+PAST_A_RELU = {"float32": 1e-2, "bfloat16": 0.25}
 LEAST_SPEED = 2
 
 
@@ -41,19 +43,20 @@ def run(device):
     small = device == "cpu"
     effort = {"repeats": 1, "warmups": 0} if small else {"repeats": 5, "calls": 10}
     rows = []
-    for name, *forms in chain(gated_sum.cases(device, small), curvature.cases(device, small)):
+    for name, *forms in chain(*(x.cases(device, small) for x in (gated_sum, curvature, patches))):
         fused, plain, reference = forms
         actual, wanted = ([x] if torch.is_tensor(x) else x for x in (fused(), reference()))
         error = max(relative_error([a], [b]) for a, b in zip(actual, wanted, strict=True))
         ours, theirs = (median_seconds(form, device, **effort) for form in (fused, plain))
         precision = name.rpartition(", ")[2]
+        tolerance = (PAST_A_RELU if "separable" in name else TOLERANCES)[precision]
         row = {
             "case": name,
             "ms": 1e3 * ours,
             "speed/plain": theirs / ours,
             "error": error,
             "share of limit": least_seconds(plain, device, precision) / ours,
-            "ok": error <= TOLERANCES[precision] and (small or theirs / ours >= LEAST_SPEED),
+            "ok": error <= tolerance and (small or theirs / ours >= LEAST_SPEED),
         }
         rows.append(row)
     return rows

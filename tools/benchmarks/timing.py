@@ -56,8 +56,8 @@ class Stopwatch:
     def __init__(self, function, device):
         self.function, self.device, self.seconds = function, device, 0.0
 
-    def __call__(self, *arguments):
+    def __call__(self, *arguments, **keywords):
         start = now(self.device)
-        result = self.function(*arguments)
+        result = self.function(*arguments, **keywords)
         self.seconds += now(self.device) - start
         return result
