@@ -35,6 +35,7 @@ from bayesnas.modules import check_module, copy_model
 from bayesnas.runs.drawing import draw_cells
 from bayesnas.search.budgeted import BudgetedNetwork, budgeted_cells, network_to_train
 from bayesnas.search.candidates import Candidates
+from bayesnas.search.input_scale import match_inputs
 from bayesnas.search.output_scale import match_outputs
 from bayesnas.search.settings import OWN_FINETUNE, OWN_LEAST_STEPS, USUAL_EPOCHS, SearchSettings
 from bayesnas.task import Batch, Batches, Figures
@@ -224,8 +225,10 @@ class Search:
         if guards:
             scores = self.work.on_training_data(supernet, self._calibration.draw(0))
             guard = self.work.guard(descents, settings, scores, BOLDNESS)
+            task, example = self.work.task, self.work.example
+            if guard and task.labelled:
+                match_inputs(supernet.model, task, example, guard)
             if guard and scores.chance is not None and not scores.chance.beaten:
-                task, example = self.work.task, self.work.example
                 match_outputs(supernet.model, task, example, scores.chance.variance, guard)
         mixed = trainer.hardware.mixed
         context = nullcontext() if self.cells else substitutes_for(supernet, autocast=mixed)

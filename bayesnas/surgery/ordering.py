@@ -17,6 +17,7 @@ ROUND_SHARE = 1 / 8  # of a group's remaining units go at once
 # The factors take a unit's activity and its effect to be independent, and its gate's curvature
 # does not. That is noisier, so the two meet half way, and tiny shares of either count for little.
 GATE_POWER, GATE_FLOOR = 0.5, 0.1
+LEAST_SHARE_LEFT = 0.02
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Reader:
     owners: Ids
     gates: np.ndarray | None  # the curvature of each unit's gate in this block, if measured
     convolves: bool
+    reads_sequences: bool = False
 
 
 def unit_losses(
@@ -47,8 +49,17 @@ def unit_losses(
             # Rounding can spoil the last few of a layer whose inputs are nearly all alike.
             worst = found[np.isfinite(found)].max(initial=0)
             rising = isotonic_regression(np.nan_to_num(found, nan=worst, posinf=worst).clip(0)).x
+            if any(r.reads_sequences and np.isin(r.owners, units).any() for r in own):
+                rising *= _steepening(len(units))
             losses[units] = rising * np.linspace(1, 1.001, len(units))  # so that ties keep order
     return losses
+
+
+def _steepening(count: int) -> np.ndarray:
+    """In a transformer, the blocks make up for each other until they are cut too, so a deep cut
+    costs more than its curvature says. Each loss is divided by the share of the group that is left.
+    """
+    return 1 / np.maximum(1 - np.arange(count) / count, LEAST_SHARE_LEFT)
 
 
 def _linked(

@@ -35,10 +35,13 @@ class Readers:
         self._sites, self._parents, self._centred = sites.layers, parents, centred
         self._free, self._means = np.append(free, False), Means()
         self._found: dict[str, list[_Gates]] = {}
+        self._sequences: set[str] = set()
 
     def add(self, name: str, factors: Factors, x: Tensor, vector: Tensor, samples: int) -> None:
         site, exact = self._sites[name], factors.inputs.total.dtype
         x, vector = x.movedim(site.axis, -1), vector.movedim(site.axis, -1)
+        if not factors.convolves and x.shape[:-1].numel() > samples:
+            self._sequences.add(name)
         if self._centred[name]:
             x = x - self._mean(name, factors, x)
         products = (x * vector).to(exact).movedim(-1, site.axis)
@@ -69,7 +72,8 @@ class Readers:
             for block in blocks:
                 owners = columns[block.span]
                 own = np.bincount(owners + 1, shares[block.span], len(self._free))[1:]
-                yield Reader(name, block, owners, own if squares.any() else None, factors.convolves)
+                kind = factors.convolves, name in self._sequences
+                yield Reader(name, block, owners, own if squares.any() else None, *kind)
 
     def _mean(self, name: str, factors: Factors, x: Tensor) -> Tensor:
         """Over all batches so far: about a lone image's own mean, pooling would hide a channel."""

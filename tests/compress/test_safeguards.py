@@ -165,6 +165,18 @@ def test_a_search_finds_the_kernel_whatever_the_size_of_its_targets(size):
     assert F.mse_loss(found.model(signals), targets).sqrt() < 0.4 * size
 
 
+@pytest.mark.parametrize(("size", "batch"), [(1e-3, 32), (1e3, 32), (1, 1)])
+def test_a_search_learns_from_inputs_of_any_size_and_from_batches_of_one(size, batch):
+    torch.manual_seed(0)
+    choice = Choice({"linear": nn.Linear(16, 16), "none": nn.Identity()})
+    norm = nn.BatchNorm1d(16) if batch == 1 else nn.Identity()
+    model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), norm, choice, nn.Linear(16, 2))
+    inputs = torch.randn(400, 4)
+    labels = (inputs[:, 0] > 0.7).long()
+    found = search(model, loader(size * inputs, labels, batch), epochs=2 if batch == 1 else 12)
+    assert (found.model(size * inputs).argmax(1) == labels).float().mean() > 0.93
+
+
 @pytest.mark.parametrize("seed", [1009, 1010, 1011])
 def test_a_quick_part_of_the_compression_sweep(seed):
     assert (row := defaults.compression(seed))["ok"], row

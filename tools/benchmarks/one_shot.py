@@ -17,6 +17,7 @@ import torch
 
 from bayesnas.compress import Budget, compress
 from bayesnas.graph.cost import count_macs, count_params
+from bayesnas.kernels.cpu_products import fast_products
 from bayesnas.runs.memory import reusing_memory
 from bayesnas.surgery.prunable import Prunable
 from bayesnas.task import task_for
@@ -57,13 +58,9 @@ def ours(case, raw, seed, targets):
     result = compress(case.model, raw, budget=Budget(macs=least), sizes=others, epochs=0, seed=seed)
     seconds, models = time.process_time() - start, result.sizes | {least: result.model}
     for share, fraction in targets.items():
-        model = models[fraction]
-        yield {
-            "share": share,
-            "ours": case.score(model),
-            "params": count_params(model),
-            "s": seconds,
-        }
+        with fast_products():
+            score = case.score(model := models[fraction])
+        yield {"share": share, "ours": score, "params": count_params(model), "s": seconds}
 
 
 def peers(case, task, batches, targets):
@@ -95,7 +92,7 @@ def run(data, name, seeds, sides):
     case = CASES[name](data)
     case.model.eval()
     if "dense" in sides:
-        with torch.no_grad():
+        with torch.no_grad(), fast_products():
             yield {"dense": case.score(case.model)}
     for seed in seeds:
         torch.manual_seed(seed)
@@ -107,7 +104,7 @@ def run(data, name, seeds, sides):
             timed = {"seed": seed, "s an epoch": epoch_seconds(case.model, task, batches)}
             yield from (timed | row for row in ours(case, raw, seed, targets))
         if "peers" in sides:
-            with reusing_memory():
+            with reusing_memory(), fast_products():
                 yield from ({"seed": seed} | row for row in peers(case, task, batches, targets))
 
 
