@@ -95,7 +95,9 @@ def search_as_published(out):
         "nodes=1",
         "operations=[dil_conv_3x3,max_pool_3x3,skip_connect]",
     )
-    with mock.patch.object(InterpretedFunction, "run", record):
+    # The nodes' kernels have their own tests, and would take minutes here.
+    nodes = mock.patch("bayesnas.kernels.gated_sum.uses_triton", lambda tensor: False)
+    with nodes, mock.patch.object(InterpretedFunction, "run", record):
         options = [*sizes, *(f"space.{option}" for option in space), f"out={out}"]
         assert command("search", "preset=paper", "dataset=digits", "lambda=0.3", *options) == 0
     return launched
@@ -104,7 +106,7 @@ def search_as_published(out):
 @needs_triton
 def test_a_search_as_published_runs_through_the_fused_rules_and_prunes_by_entropy(tmp_path):
     launched = run_interpreted(search_as_published, tmp_path)
-    assert {"input_curvature_kernel", "gate_reduction_kernel", "term_grads_kernel"} <= launched
+    assert {"input_curvature_kernel", "gate_reduction_kernel"} <= launched
 
     board, found = events(tmp_path), Architecture.load(tmp_path)
     kept = {
