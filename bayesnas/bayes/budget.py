@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -45,9 +46,20 @@ class Limit:
         return self.target + max(dense - self.target, 0) * (1 - progress) ** 2
 
 
+class Absolute(float):
+    """A budget that is never a fraction, such as 0.2 milliseconds."""
+
+
 def resolve(limit: float, dense: float) -> float:
     """A budget up to 1 is a fraction of the dense size."""
-    return limit * dense if limit <= 1 else limit
+    return limit * dense if limit <= 1 and not isinstance(limit, Absolute) else limit
+
+
+class Planning(Protocol):
+    def __call__(self, curvature: Tensor) -> Tensor | None:
+        """The groups of the best network within the limits, if there is one."""
+
+    def cheapest(self) -> Tensor: ...
 
 
 class Controller(nn.Module):
@@ -56,17 +68,25 @@ class Controller(nn.Module):
     core: Tensor  # a connected set within the budget; it is never pruned, so one always exists
 
     def __init__(
-        self, prior: Prior, limits: Sequence[Limit], members: Tensor, quotas: Sequence[Quota] = ()
+        self,
+        prior: Prior,
+        limits: Sequence[Limit],
+        members: Tensor,
+        quotas: Sequence[Quota] = (),
+        planner: Planning | None = None,
     ) -> None:
         """`members` counts each group's gates. Refuses a budget that cannot be met.
 
         `quotas` give way where the network could not otherwise be connected within the limits.
+        A `planner` replaces the greedy choice of the network that is kept in the end.
         """
         super().__init__()
         self.prior, self.limits, self.members, self.quotas = prior, limits, members, quotas
         everything = torch.ones_like(prior.alive)
         self.dense = [limit.size(everything) for limit in limits]
-        self.register_buffer("core", least := self._core_at(torch.zeros_like(members), 0))
+        self._planner = planner
+        least = planner.cheapest() if planner else self._core_at(torch.zeros_like(members), 0)
+        self.register_buffer("core", least)
         for limit in limits:
             if limit.size(least) > limit.target:
                 allowed, smallest = (
@@ -83,7 +103,8 @@ class Controller(nn.Module):
         At `progress` 1 the targets are met.
         """
         plan = None
-        if progress < 1 and any((q.counts(self.prior.alive) > q.most).any() for q in self.quotas):
+        rivals = any((quota.counts(self.prior.alive) > quota.most).any() for quota in self.quotas)
+        if progress < 1 and (rivals or self._planner):
             # Rivals for one place all count towards the size for now. That must not cost the
             # groups that would stay if this cycle were the last.
             plan = self.decide(curvature, 1)
@@ -101,6 +122,9 @@ class Controller(nn.Module):
         order = prior.attainable(worth).argsort(stable=True)
         uncertain = placed & (entropy(prior.variance()) > 0)
         order = order[uncertain[order].argsort(stable=True)]
+        if progress == 1 and self._planner and (best := self._planner(mean)) is not None:
+            self.core = best.clone()
+            return best
         return self.admit(order[prior.alive[order]], progress, mean, plan)
 
     def _ration(

@@ -1,7 +1,7 @@
 """Which operations of a search space depend on which."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ class Topology:
     inputs: Sequence[int]
     outputs: Sequence[int]
     optional: Collection[int] = ()  # the inputs and outputs that may be left unconnected
+    # For an edge that lies in an arc: that arc, and whether it needs one of the edge's own.
+    nested: Mapping[int, tuple[int, bool]] = field(default_factory=dict)
 
     @property
     def edges(self) -> list[Arc]:
@@ -30,7 +32,7 @@ class Topology:
     def useful(self, alive: Iterable[int]) -> set[int]:
         """The arcs on some path from an input to an output."""
         fed, forward = set(self.inputs), []
-        for index in sorted(alive):
+        for index in sorted(self._whole(set(alive))):
             if self.arcs[index].source in fed:
                 fed.add(self.arcs[index].target)
                 forward.append(index)
@@ -40,6 +42,20 @@ class Topology:
                 needed.add(self.arcs[index].source)
                 useful.add(index)
         return useful
+
+    def _whole(self, arcs: set[int]) -> set[int]:
+        """Without those that lie in an arc that is gone, or have lost an edge that they need."""
+        while self.nested:
+            edges = {self.arcs[index].edge for index in arcs}
+            orphaned = {edge for edge, (parent, _) in self.nested.items() if parent not in arcs}
+            hollow = {
+                arc for edge, (arc, needs) in self.nested.items() if needs and edge not in edges
+            }
+            left = {index for index in arcs - hollow if self.arcs[index].edge not in orphaned}
+            if left == arcs:
+                break
+            arcs = left
+        return arcs
 
     def connected(self, alive: Iterable[int]) -> bool:
         """Whether every input reaches an output, and every output is reached."""

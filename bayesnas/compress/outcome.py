@@ -125,7 +125,8 @@ class Storing:
         """The dense model's own file is the one to beat, so it is made, but not kept."""
         files, figures = [], []
         try:
-            for model, own in (found.model, result), (found.dense.model, result["dense"]):
+            pairs = (found.model, result), (found.dense.model, result["dense"])
+            for model, own in pairs[: 1 + (found.dense.model is not found.model)]:
                 content, described = exported(model, self.start, "onnx", self.settings.quantize)
                 file = OnnxModule(content)
                 own["onnx"] = described | self._file_scores(file)

@@ -43,6 +43,7 @@ class Reduction:
         settings: CompressSettings,
         hardware: Hardware,
         snapshots: Snapshots | None = None,
+        meet_budget: Callable[..., PenaltyPolicy] = MeetBudget,
     ) -> None:
         assert settings.cycles and settings.curvature_samples
         self.snapshots = snapshots or Snapshots(network, settings.sizes)
@@ -64,7 +65,7 @@ class Reduction:
             )
             limits = limits_of(network, work, settings, hardware)
             try:
-                policy = MeetBudget(self.parts.prior, limits, settings.pull)
+                policy = meet_budget(self.parts.prior, limits, settings.pull)
             except UserError as error:
                 raise UserError(f"{error}{_whole_layers(network)}") from None
         else:

@@ -235,5 +235,5 @@ def _trained_cells(settings: CompressCommand) -> Blueprint:
         # Under other rules, samples that the network was trained on could be held out.
         settings.dataset.revision = min(settings.dataset.revision, earlier.revision)
     settings.data_root = settings.data_root or root
-    shape = run.architecture.network.input_shape
+    shape = run.architecture.input_shape
     return Blueprint(lambda *_: run.network(), shape, run.mean, run.std, len(run.classes))

@@ -36,7 +36,7 @@ def summarise(folder: RunFolder, settings: CompressCommand, result: Result) -> S
     if "onnx" in result:
         facts["model.onnx"] = _onnx_facts(result["onnx"])
     facts |= {name: result[key] for key, name in ERRORS.items() if key in result}
-    summary = Summary(facts, _usage(folder, result), verdict=_verdict(result, main))
+    summary = Summary(facts, usage(folder, result), verdict=_verdict(result, main))
     summary.tables["before and after"] = _comparison(result, main, settings.latency_batch)
     if result["sizes"]:
         summary.tables["other sizes, without fine-tuning"] = _sizes(result["sizes"], main)
@@ -140,7 +140,8 @@ def _onnx_facts(file: Result) -> str:
     return " ".join([*parts, *file["notes"]])
 
 
-def _usage(folder: RunFolder, result: Result) -> str:
+def usage(folder: RunFolder, result: Result, dense: str = "dense") -> str:
+    """`dense` is the code for an instance to load the weights into."""
     path, predicts = folder.path, result.get("predicts", "class")
     files = "files=PATH out=NEW_FOLDER" if predicts == "masks" else "files=PATH"
     lines = [
@@ -153,6 +154,6 @@ def _usage(folder: RunFolder, result: Result) -> str:
     if (path / PRETRAINED).is_dir():
         lines.append(f"Or give {str(path / PRETRAINED)!r} to from_pretrained.")
     if "predicts" in result:  # older runs have no saved form
-        lines.append("Or train on, with a dense instance of its class:")
-        lines.append(f"  model = bayesnas.load({str(path)!r}, dense)")
+        lines.append("Or train on, with an instance of its class:")
+        lines.append(f"  model = bayesnas.load({str(path)!r}, {dense})")
     return "\n".join(lines)

@@ -10,6 +10,6 @@ def stem_for(shape: tuple[int, ...]) -> str:
     if len(shape) != 3:
         raise UserError(
             f"The samples are 1-D signals of shape {list(shape)}, and searched cells take only "
-            "images: for signals, use python -m bayesnas.compress model=resnet33."
+            "images: for signals, use space=blocks."
         )
     return "small" if min(shape[1:]) <= LARGEST_SMALL_IMAGE else "imagenet"

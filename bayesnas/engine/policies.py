@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from bayesnas.bayes.budget import Controller, Limit, keep_uncertain
+from bayesnas.bayes.budget import Controller, Limit, Planning, keep_uncertain
 from bayesnas.bayes.priors import Prior
 from bayesnas.bayes.quota import Quota
 from bayesnas.engine.cycle import Policy
@@ -28,9 +28,15 @@ class MeetBudget:
     """Tempers the prior until the network is within `limits`. The gates must be at 1."""
 
     def __init__(
-        self, prior: Prior, limits: Sequence[Limit], pull: float, quotas: Sequence[Quota] = ()
+        self,
+        prior: Prior,
+        limits: Sequence[Limit],
+        pull: float,
+        quotas: Sequence[Quota] = (),
+        planner: Planning | None = None,
     ) -> None:
-        self.controller, self._pull = Controller(prior, limits, prior.members(), quotas), pull
+        self.controller = Controller(prior, limits, prior.members(), quotas, planner)
+        self._pull = pull
 
     def decide(self, values: Tensor, curvature: Tensor, progress: float) -> Tensor:
         return self.controller.decide(curvature, progress)

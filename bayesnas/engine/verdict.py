@@ -15,12 +15,12 @@ class Verdict:
     chance: float | None
     note: str = ""
 
-    def __str__(self) -> str:
-        def shown(score: float) -> str:
-            return {"accuracy": f"{score:.2%}", "loss": f"{0 - score:.4g}"}.get(
-                self.measure, f"{score:.4g}"
-            )
+    def shown(self, score: float) -> str:
+        forms = {"accuracy": f"{score:.2%}", "loss": f"{0 - score:.4g}"}
+        return forms.get(self.measure, f"{score:.4g}")
 
+    def __str__(self) -> str:
+        shown = self.shown
         before = "" if self.before is None else f"{shown(self.before)} before, "
         kind = "held-out" if self.held_out else "training"
         basis = "" if self.samples is None else f", on {self.samples:,} {kind} samples"

@@ -12,11 +12,15 @@ class Step(NamedTuple):
     The convolutions have no bias. `depthwise` is optional, square, odd and padded to keep the
     size; `pointwise` is 1x1 at stride 1. Only a branch's sole step may lack a convolution,
     and only its last a norm.
+
+    The CPU kernels also take a step without `pointwise` or without the `relu`, and layers for
+    1-D signals, which they see as images of one row.
     """
 
     norm: nn.BatchNorm2d | None
     pointwise: nn.Conv2d | None = None
     depthwise: nn.Conv2d | None = None
+    relu: bool = True
 
     def weights(self) -> list[Tensor]:
         convs = [conv.weight for conv in (self.pointwise, self.depthwise) if conv is not None]
@@ -40,7 +44,7 @@ class Branch(NamedTuple):
 
     @property
     def convolves(self) -> bool:
-        return bool(self.steps) and self.steps[0].pointwise is not None
+        return bool(self.steps) and bool(self.steps[0].pointwise or self.steps[0].depthwise)
 
 
 def check_shapes(

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from bayesnas.errors import UserError
+from bayesnas.models.blocks.design import SPACE, BlockArchitecture
+from bayesnas.models.blocks.parsing import parse_blocks
+from bayesnas.models.fields import counted, optional, typed
 from bayesnas.models.genotype import from_genotype, to_genotype
 from bayesnas.models.links import Cells, Layout, Link, decision_name
 from bayesnas.models.spaces import SPACES
@@ -35,6 +38,10 @@ class Architecture:
             for kind, links in self.cells.items()
         }
         object.__setattr__(self, "cells", ordered)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.network.input_shape
 
     def notation(self) -> Any:
         """The cells in their space's usual notation."""
@@ -74,7 +81,7 @@ class Architecture:
         return Architecture(cells, network)
 
     @staticmethod
-    def load(path: str | Path) -> "Architecture":
+    def load(path: str | Path) -> "Architecture | BlockArchitecture":
         """Read an `architecture.json`, the one in a run folder, or a file with a Genotype."""
         file = Path(path)
         try:
@@ -94,26 +101,28 @@ class Architecture:
             raise UserError(f"{file} is not a valid architecture file: {error}.") from error
 
 
-def _parse(data: Any) -> Architecture:
-    if (version := _field(data, "", "format", int)) != FORMAT:
+def _parse(data: Any) -> Architecture | BlockArchitecture:
+    if (version := typed(data, "", "format", int)) != FORMAT:
         raise UserError(f"format is {version}, but this release reads {FORMAT}; upgrade BayesNAS")
-    if (space := _field(data, "", "space", str)) not in SPACES:
-        raise UserError(f"space is {space!r}, not one of {', '.join(SPACES)}")
-    kinds, last_node = _field(data, "", "cells", dict), max(MAX_NODES + 1, SPACES[space].nodes)
+    if (space := typed(data, "", "space", str)) == SPACE:
+        return parse_blocks(data)
+    if space not in SPACES:
+        raise UserError(f"space is {space!r}, not one of {', '.join([*SPACES, SPACE])}")
+    kinds, last_node = typed(data, "", "cells", dict), max(MAX_NODES + 1, SPACES[space].nodes)
     cells = {
         kind: tuple(
             _link(link, f"cells.{kind}[{index}].", last_node)
-            for index, link in enumerate(_field(kinds, "cells.", kind, list))
+            for index, link in enumerate(typed(kinds, "cells.", kind, list))
         )
         for kind in kinds
     }
-    dataset = _field(data, "", "dataset", str) if data.get("dataset") is not None else None
-    return Architecture(cells, _layout(_field(data, "", "network", dict)), space, dataset)
+    dataset = optional(data, "", "dataset", str)
+    return Architecture(cells, _layout(typed(data, "", "network", dict)), space, dataset)
 
 
 def _link(data: Any, where: str, most: int) -> Link:
-    operation = _field(data, where, "operation", str)
-    source, target = (_count(data, where, key, 0, most) for key in ("source", "target"))
+    operation = typed(data, where, "operation", str)
+    source, target = (counted(data, where, key, 0, most) for key in ("source", "target"))
     variance = data.get("variance")
     if variance is not None and not (isinstance(variance, int | float) and math.isfinite(variance)):
         raise UserError(f"{where}variance must be a number")
@@ -121,29 +130,15 @@ def _link(data: Any, where: str, most: int) -> Link:
 
 
 def _layout(data: Any) -> Layout:
-    shape = _field(data, "network.", "input_shape", list)
+    shape = typed(data, "network.", "input_shape", list)
     if len(shape) != 3 or not all(type(size) is int and size > 0 for size in shape):
         raise UserError("network.input_shape must be [channels, height, width]")
-    if (stem := _field(data, "network.", "stem", str)) not in STEMS:
+    if (stem := typed(data, "network.", "stem", str)) not in STEMS:
         raise UserError(f"network.stem is {stem!r}, not one of {', '.join(STEMS)}")
     return Layout(
         tuple(shape),
-        _count(data, "network.", "classes", 1, 1_000_000),
-        _count(data, "network.", "cells", 3, MAX_CELLS),
-        _count(data, "network.", "channels", 4, MAX_CHANNELS),
+        counted(data, "network.", "classes", 1, 1_000_000),
+        counted(data, "network.", "cells", 3, MAX_CELLS),
+        counted(data, "network.", "channels", 4, MAX_CHANNELS),
         stem,
     )
-
-
-def _field(data: Any, where: str, key: str, kind: type) -> Any:
-    if not isinstance(data, dict) or key not in data:
-        raise UserError(f"{where}{key} is missing")
-    if type(data[key]) is not kind:
-        raise UserError(f"{where}{key} must be of type {kind.__name__}")
-    return data[key]
-
-
-def _count(data: Any, where: str, key: str, least: int, most: int) -> int:
-    if not least <= (value := _field(data, where, key, int)) <= most:
-        raise UserError(f"{where}{key} is {value}, outside {least} to {most}")
-    return value

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bayesnas.errors import UserError
 from bayesnas.models.architecture import Architecture
+from bayesnas.models.blocks.design import SPACE
+from bayesnas.models.blocks.space import BlockSpace
 from bayesnas.models.choice import gating, named_choices
 from bayesnas.models.links import Layout
 from bayesnas.models.operations import Identity
@@ -81,10 +84,18 @@ def space(
     nodes: int | None = None,
     operations: Sequence[str] | None = None,
     stem: str = "small",
-) -> FoundNetwork:
-    """A built-in space, as a network that has every candidate. What is None is the usual."""
+) -> Any:
+    """A built-in space, as a network that has every candidate. What is None is the usual.
+
+    The supernet of `blocks` depends on the budget, so that space is only described.
+    """
+    if name == SPACE:
+        if nodes is not None:
+            raise UserError("space.nodes is for cells: the blocks form a chain.")
+        listed = None if operations is None else tuple(operations)
+        return BlockSpace(tuple(input_shape), classes, len(input_shape) == 1, cells, listed)
     if name not in SPACES:
-        raise UserError(f"space={name} is unknown: use one of {', '.join(SPACES)}.")
+        raise UserError(f"space={name} is unknown: use one of {', '.join([*SPACES, SPACE])}.")
     rules = SPACES[name]
     layout = Layout(tuple(input_shape), classes, cells or rules.supernet_cells, channels, stem)
     operations = rules.operations if operations is None else operations

@@ -120,11 +120,18 @@ def gating(choices: Sequence[Choice], gates: Tensor) -> Iterator[None]:
 
 
 def narrowed(model: nn.Module, keeps: Callable[[str, str], bool]) -> nn.Module:
-    """A copy that shares the candidates for which `keeps(decision, candidate)`, and has no more."""
-    memo = {
-        id(choice.candidates): nn.ModuleDict(
-            {key: module for key, module in choice.candidates.items() if keeps(name, key)}
-        )
-        for name, choice in named_choices(model)
-    }
+    """A copy with only the candidates for which `keeps(decision, candidate)`.
+
+    It shares them with `model`, unless they hold a choice that loses some.
+    """
+    memo: dict[int, Any] = {}
+    losing: set[nn.Module] = set()
+    for name, choice in reversed(named_choices(model)):  # the inner ones first
+        kept = {key: module for key, module in choice.candidates.items() if keeps(name, key)}
+        for key, module in kept.items():
+            if not losing.isdisjoint(module.modules()):
+                kept[key] = copy.deepcopy(module, memo)
+        memo[id(choice.candidates)] = nn.ModuleDict(kept)
+        if len(kept) < len(choice.candidates):
+            losing.add(choice)
     return copy.deepcopy(model, memo)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.graph.latency import milliseconds
-from bayesnas.models.choice import named_choices, narrowed, run_alone
+from bayesnas.models.choice import Choice, named_choices, narrowed, run_alone
 from bayesnas.models.operations import Operation, State
 from bayesnas.models.options import Option, Options
 from bayesnas.task import Batch
@@ -44,12 +44,19 @@ class OptionCosts:
         self.params = self._params(model)
 
         # One pass with each choice's lightest candidate shows what all its candidates would get.
+        # Choices that lie in a candidate get their inputs only if that runs too.
         lightest = {
             name: min(choice.candidates, key=lambda key: count_params(choice.candidates[key]))
             for name, choice in choices
             if choice.candidates
         }
-        frame = narrowed(model, lambda name, key: lightest[name] == key)
+        whole = set(options.parents.values())
+        framed = {
+            option
+            for option in options.all
+            if option in whole or option.decision in options.parents or option in lightest.items()
+        }
+        frame = narrowed(model, lambda *option: option in framed)
         self._calls: list[tuple[Option, _Alone]] = []
 
         def record(name: str, candidates: nn.ModuleDict, module: nn.Module, given: Inputs) -> None:
@@ -67,7 +74,7 @@ class OptionCosts:
             for hook in hooks:
                 hook.remove()
         macs = self._measure(lambda calls: [count_macs(call, example) for call in calls])
-        base = frame_macs - sum(int(macs[options.number[Option(*o)]]) for o in lightest.items())
+        base = frame_macs - sum(int(macs[options.number[option]]) for option in framed)
         self.macs = LinearCost(base, macs)
 
     def time(self, inputs: Batch) -> LinearCost:
@@ -81,28 +88,36 @@ class OptionCosts:
 
     def _params(self, model: nn.Module) -> LinearCost:
         """Weights that a candidate shares with any other part count as staying."""
-        outside = narrowed(model, lambda name, key: False)
-        names = {name for name, _ in outside.named_parameters(remove_duplicate=False)}
-        users = Counter(p for n, p in model.named_parameters(remove_duplicate=False) if n in names)
-        users.update(p for _, module in self._members for p in module.parameters())
+        owned = [(option, _outside_choices(module)) for option, module in self._members]
+        users = Counter([*_outside_choices(model), *(p for _, own in owned for p in own)])
         costs = self._total(
-            [
-                (option, sum(p.numel() for p in module.parameters() if users[p] == 1))
-                for option, module in self._members
-            ]
+            [(option, sum(p.numel() for p in own if users[p] == 1)) for option, own in owned]
         )
         return LinearCost(count_params(model) - int(costs.sum()), costs)
 
     def _measure(self, measure: Callable[[list["_Alone"]], list[int]]) -> Tensor:
         distinct = {call.signature: call for _, call in self._calls}
         values = dict(zip(distinct, measure(list(distinct.values())), strict=True))
-        return self._total([(option, values[call.signature]) for option, call in self._calls])
+        whole = self._total([(option, values[call.signature]) for option, call in self._calls])
+        parents, numbers = self._options.parents, self._options.number
+        inner = [
+            (parents[o.decision], int(whole[n]))
+            for o, n in numbers.items()
+            if o.decision in parents
+        ]
+        return (whole - self._total(inner)).clamp(min=0)
 
     def _total(self, values: list[tuple[Option, int]]) -> Tensor:
         totals = [0] * len(self._options.all)
         for option, value in values:
             totals[self._options.number[option]] += value
         return torch.tensor(totals)
+
+
+def _outside_choices(module: nn.Module) -> set[nn.Parameter]:
+    if isinstance(module, Choice) and not module.decided:
+        return set()
+    return set(module.parameters(recurse=False)).union(*map(_outside_choices, module.children()))
 
 
 class _Alone(nn.Module):

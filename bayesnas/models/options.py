@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bayesnas.bayes.knapsack import Decision
 from bayesnas.bayes.quota import Quota
 from bayesnas.bayes.topology import Arc, Topology
 from bayesnas.errors import UserError
@@ -38,6 +39,7 @@ class Options:
             option: first[option.decision].labels[option.candidate] for option in self.all
         }
         self.number = {option: index for index, option in enumerate(self.all)}
+        self.parents = _parents(model)
         self._most = {name: choice.most for name, choice in first.items()}
         self._optional = {name for name, choice in first.items() if choice.optional}
         self._cell = {name: choice.edge and choice.edge.cell for name, choice in first.items()}
@@ -62,9 +64,28 @@ class Options:
             arcs[name] = Arc(source, target, index)
         inputs = set(numbers.values()) - {arc.target for arc in arcs.values()}
         outputs = {arc.target for name, arc in arcs.items() if self.edges[name].is_output}
-        needed = {n for name, arc in arcs.items() if name not in self._optional for n in arc[:2]}
+        free = self._optional | self.parents.keys()
+        needed = {n for name, arc in arcs.items() if name not in free for n in arc[:2]}
+        nested = {
+            arcs[name].edge: (self.number[parent], name not in self._optional)
+            for name, parent in self.parents.items()
+        }
         listed = [arcs[option.decision] for option in self.all]
-        return Topology(listed, sorted(inputs), sorted(outputs), (inputs | outputs) - needed)
+        return Topology(
+            listed, sorted(inputs), sorted(outputs), (inputs | outputs) - needed, nested
+        )
+
+    def decisions(self) -> list[Decision] | None:
+        """None if some choices form a cell, whose paths tie them together."""
+        if any(self._cell.values()):
+            return None
+        found = []
+        for name in self.edges:
+            own = [index for index, option in enumerate(self.all) if option.decision == name]
+            parent = self.number[self.parents[name]] if name in self.parents else None
+            most = min(self._most[name] or len(own), len(own))
+            found.append(Decision(own, int(name not in self._optional), most, parent))
+        return found
 
     def per_choice(self) -> Quota:
         limited = {name: most for name, most in self._most.items() if most is not None}
@@ -108,13 +129,24 @@ class Options:
 def _first_of_each_name(model: nn.Module) -> dict[str, Choice]:
     first: dict[str, Choice] = {}
     for name, choice in named_choices(model):
-        if named_choices(choice.candidates):
-            raise UserError(f"The Choice {name!r} holds another: list their combinations in one.")
         if _terms(first.setdefault(name, choice)) != _terms(choice):
             raise UserError(f"The choices named {name!r} differ in their candidates or settings.")
     if not (first := {name: choice for name, choice in first.items() if choice.candidates}):
         raise UserError(f"{type(model).__name__} holds no Choice, so there is nothing to search.")
     return first
+
+
+def _parents(model: nn.Module) -> dict[str, Option]:
+    """For each decision that lies in a candidate, the innermost."""
+    named, around = named_choices(model), dict[Choice, Option]()
+    for name, choice in named:  # the outer ones come first
+        for key, candidate in choice.candidates.items():
+            around |= {inner: Option(name, key) for _, inner in named_choices(candidate)}
+    parents: dict[str, Option | None] = {}
+    for name, choice in named:
+        if choice.candidates and parents.setdefault(name, around.get(choice)) != around.get(choice):
+            raise UserError(f"The choices named {name!r} lie in different candidates: rename some.")
+    return {name: parent for name, parent in parents.items() if parent}
 
 
 def _terms(choice: Choice) -> tuple[object, ...]:

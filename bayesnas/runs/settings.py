@@ -20,14 +20,17 @@ class Command(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.ONLY_CLASSES:
-            return
+        if self.ONLY_CLASSES:
+            self.check_classifies_images()
+
+    def check_classifies_images(self) -> None:
         if (loss := getattr(self, "loss", "cross_entropy")) != "cross_entropy":
             raise UserError(
-                f"loss={loss} is for the Python API and bayesnas.compress: this command classifies."
+                f"loss={loss} is for the Python API, space=blocks and bayesnas.compress: here "
+                "cells only classify."
             )
         if self.dataset.name in ("text", "masks", "table"):
             raise UserError(
-                f"dataset={self.dataset.name} is for bayesnas.compress: this command classifies "
-                "images."
+                f"dataset={self.dataset.name} is for bayesnas.compress, and tables are for "
+                "space=blocks too: cells only classify images."
             )

@@ -8,10 +8,10 @@ from bayesnas.settings import Budget, Network
 if TYPE_CHECKING:
     from bayesnas.models.cells import space
     from bayesnas.models.choice import Choice
-    from bayesnas.search.pipeline import search
+    from bayesnas.search.function import search
 
 __all__ = ["Budget", "Choice", "Network", "search", "space"]
 __getattr__ = lazy_exports(
     __name__,
-    {"Choice": "bayesnas.models.choice", "search": ".pipeline", "space": "bayesnas.models.cells"},
+    {"Choice": "bayesnas.models.choice", "search": ".function", "space": "bayesnas.models.cells"},
 )

@@ -12,17 +12,23 @@ from bayesnas.data.stems import stem_for
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.workload import Customs
 from bayesnas.errors import UserError
+from bayesnas.models.architecture import Architecture
+from bayesnas.models.blocks.design import SPACE
 from bayesnas.models.cells import space
 from bayesnas.models.links import Layout
 from bayesnas.models.spaces.darts import INPUTS
 from bayesnas.runs.execute import Result, execute
 from bayesnas.runs.folder import RunFolder
 from bayesnas.runs.summary import Summary
-from bayesnas.search.pipeline import Search, SearchResult
+from bayesnas.search.block_command import search_blocks
+from bayesnas.search.pipeline import Search
+from bayesnas.search.result import SearchResult
 from bayesnas.search.settings import SearchCommand
 
 
 def run(settings: SearchCommand) -> None:
+    if settings.space.name == SPACE:
+        return search_blocks(settings)
     dataset = load_dataset(settings.dataset, settings.data_root)
     folder = RunFolder("search", settings, dataset.fingerprint)
     classes = len(dataset.classes)
@@ -31,13 +37,15 @@ def run(settings: SearchCommand) -> None:
     hardware.seed(settings.seed)
     sizes = settings.space.given()
     model = space(sizes.pop("name"), dataset.shape, classes, stem=stem_for(dataset.shape), **sizes)
-    batches, validation, _ = make_loaders(dataset, settings.batch_size, hardware, cutout=0)
+    batches, validation, _ = make_loaders(
+        dataset, settings.batch_size, hardware, cutout=settings.cutout or 0
+    )
     search = Search(
         model, batches, settings, hardware, Customs(settings.loss, validation=validation), data
     )
 
     def store(found: SearchResult) -> Result:
-        assert found.architecture is not None
+        assert isinstance(found.architecture, Architecture)
         architecture = replace(found.architecture, dataset=dataset.name)
         folder.write("architecture.json", architecture.to_json().encode())
         result = {"params": found.params, "macs": found.macs, "cell": architecture.notation()}

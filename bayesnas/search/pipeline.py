@@ -1,9 +1,8 @@
 """From a model with choices, and batches, to the candidates that are worth keeping."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from torch import nn
 
@@ -15,12 +14,10 @@ from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.length import usual_epochs
 from bayesnas.engine.observer import CycleReport, Observer, State
 from bayesnas.engine.policies import FixedPenalty, MeetBudget, PenaltyPolicy
-from bayesnas.engine.progress import showing_progress
 from bayesnas.engine.rounds import Calibration, PenalisedFit
 from bayesnas.engine.scoring import reported
 from bayesnas.engine.trainer import Stage, Trainer
-from bayesnas.engine.verdict import Verdict
-from bayesnas.engine.workload import Customs, Judged, Workload, sort_keywords
+from bayesnas.engine.workload import Customs, Judged, Workload
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs
 from bayesnas.kernels.substitutes import substitutes_for
@@ -37,52 +34,14 @@ from bayesnas.search.budgeted import BudgetedNetwork, budgeted_cells, network_to
 from bayesnas.search.candidates import Candidates
 from bayesnas.search.input_scale import match_inputs
 from bayesnas.search.output_scale import match_outputs
+from bayesnas.search.packing import Packing
+from bayesnas.search.result import AllCandidates, SearchResult
 from bayesnas.search.settings import OWN_FINETUNE, OWN_LEAST_STEPS, USUAL_EPOCHS, SearchSettings
 from bayesnas.task import Batch, Batches, Figures
 
 BOLDNESS = 3.0  # new layers have nothing to lose by longer steps
-
-
-@dataclass
-class AllCandidates:
-    """The model before its first cut, trained up to there."""
-
-    params: int
-    macs: int
-    score: float | None
-
-
-@dataclass
-class SearchResult:
-    """`params` and `macs` are those of the architecture's network, or else of `model`."""
-
-    model: nn.Module  # as the search left it: trained, pruned and in eval mode
-    chosen: dict[str, list[str]]  # the candidates that each decision kept
-    architecture: Architecture | None  # in a built-in space
-    params: int
-    macs: int
-    score: float | None  # of `model`; higher is better. None in a command without validation data
-    dense: AllCandidates
-    verdict: Verdict | None  # both scores, with their samples and chance level
-
-
-def search(
-    model: nn.Module, batches: Batches, *, progress: bool | None = None, **keywords: Any
-) -> SearchResult:
-    """Search a copy of `model`: yours with `Choice`s in it, or a built-in `space`.
-
-    The keywords are the fields of `SearchSettings`, and `loss`, `optimizer`, `schedule`,
-    `validation` and `score`.
-
-    result = search(space("darts", (3, 32, 32), 10), loader, budget=Budget(params=3e6), epochs=3)
-    """
-    settings, customs = sort_keywords(SearchSettings, keywords)
-    with Hardware(settings, model).isolated() as hardware:
-        prepared = Search(model, batches, settings, hardware, customs)
-        with showing_progress("search", progress) as observer:
-            found = prepared.run(observer)
-            observer.log(str(found.verdict))
-            return found
+WIDTHS_ROOM = 2  # where widths are cut next, the choices may fill this many budgets
+FINETUNE_BEFORE_WIDTHS = 0.2
 
 
 class Search:
@@ -98,6 +57,7 @@ class Search:
         data: Layout | None = None,
     ) -> None:
         """`data` are those of the network to train, if they are not the supernet's."""
+        settings.check_for_choices()
         hardware.seed(settings.seed)
         check_module(model)
         Options(model)  # a mistake in the choices would look like one in the batches
@@ -107,8 +67,16 @@ class Search:
             work.join_for_norms()
         # Without labels, the model with all its candidates gives the targets.
         self.teacher = None if work.task.labelled else copy_model(work.model).eval()
-        _set_aside_kept(work.model, settings)
-        self.settings = settings = replace(settings, epochs=settings.epochs or _epochs(work, ours))
+        self.set_aside = _set_aside_kept(work.model, settings)
+        if ours:
+            settings.check_for_cells()
+        self.settings, self.epochs = settings, settings.epochs or _epochs(work, ours)
+        usual = 0 if ours else OWN_FINETUNE
+        self._finetune = usual if settings.finetune is None else settings.finetune
+        settings = replace(settings, epochs=self.epochs)
+        if settings.widths:  # cutting them is then the fine-tuning
+            epochs = max(round((1 - self._finetune) * self.epochs), 1)
+            settings, self._finetune = replace(settings, epochs=epochs), FINETUNE_BEFORE_WIDTHS
         self.supernet = Supernet(work.model)
         work.place(self.supernet)
         self.options, tempers = self.supernet.options, settings.lambda_ is None
@@ -124,16 +92,13 @@ class Search:
         self.prior = prior = self.parts.prior
 
         self.cells: Architecture | None = None
-        limits = self._limits(work.model, data, hardware)
+        self.limits = self._limits(work.model, data, hardware)
         self._dense_sizes = self._sizes()
         self._before: Judged | None = None
+        self._runners_up: dict[str, dict[str, float]] = {name: {} for name in self.options.edges}
         policy: PenaltyPolicy = (
-            MeetBudget(prior, limits, settings.pull, self._quotas(limits))
-            if tempers
-            else FixedPenalty(prior, settings, settings.gate_lr)
+            self._meet_budget() if tempers else FixedPenalty(prior, settings, settings.gate_lr)
         )
-        usual = 0 if self.cells else OWN_FINETUNE
-        self._finetune = usual if settings.finetune is None else settings.finetune
         end = round((1 - self._finetune) * trainer.total)
         self._fit = PenalisedFit(
             trainer, prior, policy, self.parts.shrink, settings.warmup * end, end, settings.cycles
@@ -152,6 +117,7 @@ class Search:
         if (state := observer.restore()) is not None:
             self._load(state)
         for report in self.cycle.run():
+            self._note_runners_up(report)
             self._report(report)
             trainer.save()
         if self.settings.lambda_ is not None:  # the published algorithm has no quotas
@@ -172,10 +138,12 @@ class Search:
             self._handed_back(),
             chosen,
             self.architecture(),
-            **sizes,
+            sizes["params"],
+            sizes["macs"],
             score=after and after.score,
             dense=AllCandidates(**self._dense_sizes, score=before and before.score),
             verdict=self.work.verdict(before, after),
+            runners_up=self._runners_up,
         )
 
     def architecture(self) -> Architecture | None:
@@ -195,6 +163,21 @@ class Search:
             example = self.work.task.for_inference(self.work.example)
             self.budgeted = BudgetedNetwork(copy_model(model), example, self.options)
         return self.budgeted.limits(budget, self.prior, settings, hardware)
+
+    def _meet_budget(self) -> MeetBudget:
+        prior, limits, decisions = self.prior, self.limits, self.options.decisions()
+        if self.settings.widths:
+            order = self.budgeted.costs.macs.costs.argsort(descending=True, stable=True)
+            self.cheapest = prior.skeleton(order)
+            limits = [
+                replace(x, target=max(WIDTHS_ROOM * x.target, x.size(self.cheapest)))
+                for x in limits
+            ]
+        quotas = self._quotas(limits)
+        weightless = self.options.weightless(self.settings.weightless)
+        packs = limits and self.settings.fan_in is None
+        packing = Packing(prior, decisions, limits, weightless) if packs and decisions else None
+        return MeetBudget(prior, limits, self.settings.pull, quotas, packing)
 
     def _quotas(self, limits: list[Limit]) -> list[Quota]:
         # No budget puts a price on operations without weights, and a short search overrates them.
@@ -267,6 +250,18 @@ class Search:
         rows = zip(self.options.all, self.prior.alive, self.prior.variance().tolist(), strict=False)
         return {option: variance for option, alive, variance in rows if alive}
 
+    def _note_runners_up(self, report: CycleReport) -> None:
+        """A gate's variance at zero temperature, on the scale of its effect, is its curvature."""
+        rows = zip(self.options.all, report.curvature.tolist(), report.measured, strict=False)
+        measured = {option: curvature for option, curvature, was_alive in rows if was_alive}
+        kept = self.options.kept(report.alive)
+        for option in sorted(measured.keys() - kept, key=lambda option: (measured[option], option)):
+            name, label = option.decision, self.options.labels[option]
+            best = max(worth for rival, worth in measured.items() if rival.decision == name)
+            self._runners_up[name] = {label: measured[option] / (best or 1)} | self._runners_up[
+                name
+            ]
+
     def _report(self, report: CycleReport) -> None:
         observer, step = self.trainer.observer, self.trainer.step
         sizes = {**self._sizes(), "operations": len(self._variances())}
@@ -279,12 +274,14 @@ class Search:
         observer.log(f"cycle {report.cycle}: {line}{reported(observer, step, scores)}")
 
 
-def _set_aside_kept(model: nn.Module, settings: SearchSettings) -> None:
+def _set_aside_kept(model: nn.Module, settings: SearchSettings) -> set[tuple[str, str]]:
+    """Returns their options."""
     if settings.keep and isinstance(model, FoundNetwork):
         raise UserError("keep is for the choices in your own model, not for a built-in space.")
     kept = settings.kept_among([name for name, _ in named_choices(model)])
     for name, choice in named_choices(model):
         choice.decided = name in kept
+    return {(name, key) for name, c in named_choices(model, decided=True) for key in c.candidates}
 
 
 def _epochs(work: Workload, built_in: bool) -> int:

@@ -65,11 +65,15 @@ class ResidualBranch:
 
 
 def find_branches(mapped: ModelMap, flow: Flow, layers: list[Layer]) -> list[ResidualBranch]:
-    """Each sum's operand with more layers of its own. Inner branches precede those around them."""
+    """Each sum's operand with more layers of its own, or the one from a module that says it is
+    `bayesnas_removable`. Inner branches precede those around them.
+    """
     graph = mapped.inference.graph
     varying, modules = depending_on_inputs(graph), _Modules(mapped)
     ends = [node for node in graph.nodes if not node.users or node.op == "placeholder"]
     has_weights = {layer.node for layer in layers if not layer.recurs}
+    marked = {p for p, m in mapped.model.named_modules() if getattr(m, "bayesnas_removable", False)}
+    declared = {call.result for call in mapped.inference.calls if call.path in marked}
 
     def body(end: Node) -> frozenset[Node]:
         if len(end.users) > 1:
@@ -85,7 +89,8 @@ def find_branches(mapped: ModelMap, flow: Flow, layers: list[Layer]) -> list[Res
         if not all(shape(operand) == shape(join) and operand in varying for operand in operands):
             continue
         bodies = [body(operand) for operand in operands]
-        depths = [len(nodes & has_weights) for nodes in bodies]
+        pairs = zip(operands, bodies, strict=True)
+        depths = [(operand in declared, len(nodes & has_weights)) for operand, nodes in pairs]
         if depths[0] != depths[1]:
             side = depths.index(max(depths))
             inside = [layer for layer in layers if layer.node in bodies[side]]

@@ -20,6 +20,7 @@ from bayesnas.runs.folder import ModelPrint, RunFolder
 from bayesnas.runs.origin import inherit_data
 from bayesnas.runs.summary import Summary
 from bayesnas.saving import save
+from bayesnas.train.block_command import train_blocks
 from bayesnas.train.pipeline import CellTraining
 from bayesnas.train.recipes import MOBILE
 from bayesnas.train.settings import TrainCommand
@@ -35,6 +36,9 @@ def run(settings: TrainCommand) -> None:
     if settings.dataset.name is None:
         raise UserError(f"{settings.arch} names no data set: give dataset=NAME.")
     settings.dataset = inherit_data(settings.dataset, settings.arch)
+    if not isinstance(architecture, Architecture):
+        return train_blocks(architecture, settings)
+    settings.check_classifies_images()
     settings = settings.following(architecture.recipe(), settings.dataset.name)
     photos = settings.dataset.name == "imagenet" and settings.dataset.augment
     data = replace(settings.dataset, memory=0) if photos else settings.dataset

@@ -1,6 +1,7 @@
 """From an architecture and batches to a trained network."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,15 +10,18 @@ from torch import Tensor
 from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
-from bayesnas.engine.scoring import reported
 from bayesnas.engine.trainer import Stage, Trainer
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.models.architecture import Architecture
+from bayesnas.models.blocks.design import BlockArchitecture
+from bayesnas.models.blocks.network import BlockNetwork
 from bayesnas.models.cells import FoundNetwork
 from bayesnas.runs.drawing import draw_cells
 from bayesnas.settings import from_keywords
 from bayesnas.task import Batch, Batches, Figures, task_for
 from bayesnas.task.batch import check_batches
+from bayesnas.train.block_training import BlockTraining, with_block_recipe
+from bayesnas.train.epochs import resume, train_epochs
 from bayesnas.train.settings import TrainSettings
 
 
@@ -25,16 +29,28 @@ from bayesnas.train.settings import TrainSettings
 class TrainResult:
     """The model is in eval mode, without its auxiliary head."""
 
-    model: FoundNetwork
+    model: FoundNetwork | BlockNetwork
     params: int
     macs: int
 
 
-def train(architecture: Architecture, batches: Batches, **keywords: Any) -> TrainResult:
+def build(source: Architecture | BlockArchitecture | str | Path) -> FoundNetwork | BlockNetwork:
+    """The untrained network of an architecture, or of the one in a file or a run folder."""
+    found = Architecture.load(source) if isinstance(source, str | Path) else source
+    with torch.random.fork_rng([]):
+        return FoundNetwork(found) if isinstance(found, Architecture) else BlockNetwork(found)
+
+
+def train(
+    architecture: Architecture | BlockArchitecture, batches: Batches, **keywords: Any
+) -> TrainResult:
     """Build and train the network. The keywords are the fields of `TrainSettings`."""
     settings = from_keywords(TrainSettings, keywords)
     with Hardware(settings).isolated() as hardware:
-        return CellTraining(architecture, batches, settings, hardware).run(Observer())
+        if isinstance(architecture, Architecture):
+            return CellTraining(architecture, batches, settings, hardware).run(Observer())
+        training = BlockTraining(architecture, batches, with_block_recipe(settings), hardware)
+        return TrainResult(training.run(Observer()), **architecture.sizes())
 
 
 class CellTraining:
@@ -73,18 +89,9 @@ class CellTraining:
         return main._replace(loss=main.loss + added)
 
     def run(self, observer: Observer, validation: Batches | None = None) -> TrainResult:
-        trainer, epochs, length = self.trainer, self.settings.epochs, len(self.trainer.batches)
-        trainer.observer = observer
-        if (state := observer.restore()) is not None:
-            trainer.load(state)
-            trainer.load_stage(state)
-        for epoch in range(trainer.step // length + 1, epochs + 1):
-            trainer.train(epoch * length)
-            scores = trainer.evaluate(validation) if validation else None
-            observer.log(f"epoch {epoch}/{epochs}{reported(observer, trainer.step, scores)}")
-        trainer.save()
+        resume(trainer := self.trainer, observer)
+        train_epochs(trainer, lambda: trainer.evaluate(validation) if validation else None)
         observer.figure(trainer.step, "cell", lambda: draw_cells(self.architecture))
-        trainer.hardware.share(self.model.buffers())
         self.model.auxiliary, self.model.drop_path = None, 0.0
         shape = self.architecture.network.input_shape
         model, example = self.model.eval(), torch.zeros(1, *shape, device=trainer.hardware.device)

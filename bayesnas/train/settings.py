@@ -1,5 +1,6 @@
 """The settings for training a found architecture."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -28,7 +29,9 @@ class TrainSettings(Training):
     smoothing: float | None = setting(None, "label smoothing", least=0, below=1)
 
     def following(self, of_space: dict[str, Any], dataset: str | None) -> Self:
-        usual: dict[str, Any] = recipe(of_space, dataset)
+        return self.filled(recipe(of_space, dataset))
+
+    def filled(self, usual: Mapping[str, Any]) -> Self:
         unset = {item.name for item in fields(self)} - self.given().keys()
         return replace(self, **{name: usual[name] for name in unset & usual.keys()})
 
@@ -39,6 +42,8 @@ class TrainCommand(Calibrated, Cutout, TrainSettings, Command):
 
     A training setting that is null follows the published recipe for the space and the data.
     """
+
+    ONLY_CLASSES = False  # until the architecture is known
 
     batch_size: int | None = with_default(Command, "batch_size", None)  # type: ignore[assignment]
     arch: str | None = setting(None, "an architecture.json, a search's folder, or a Genotype file")

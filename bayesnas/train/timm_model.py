@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 
@@ -24,6 +24,8 @@ def register(name: str, source: Architecture | str | Path) -> None:
     if not name.isidentifier() or (timm.is_model(name) and name not in _OURS):
         raise UserError(f"{name!r} is taken by timm, or is not an identifier: pick another name.")
     architecture = source if isinstance(source, Architecture) else Architecture.load(source)
+    if not isinstance(architecture, Architecture):
+        raise UserError("Only networks of cells become timm models: use bayesnas.load for blocks.")
     has_weights = not isinstance(source, Architecture) and Path(source, "model.pt2").is_file()
     run = TrainedRun.load(Path(str(source))) if has_weights else None
     layout = architecture.network
@@ -42,7 +44,7 @@ def register(name: str, source: Architecture | str | Path) -> None:
         if not pretrained:
             model = FoundNetwork(replace(architecture, network=replace(layout, input_shape=shape)))
         elif run is not None and shape == layout.input_shape:
-            model = run.network()
+            model = cast(FoundNetwork, run.network())
         else:
             raise UserError(f"{name} has no weights for {in_chans} channels: train it first.")
         if num_classes != layout.classes:

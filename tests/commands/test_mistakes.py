@@ -3,7 +3,7 @@ from urllib.error import URLError
 
 import pytest
 
-from tests.commands.cli import TINY_SEARCH, command, python, refusal
+from tests.commands.cli import ROOT, TINY_SEARCH, command, python, refusal
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,11 @@ from tests.commands.cli import TINY_SEARCH, command, python, refusal
         ("train", "", "arch is missing"),
         ("train", "arch=nowhere.json", "Cannot read nowhere.json"),
         ("train", "arch=1.10", "Cannot read 1.10"),
-        ("train", "loss=mse", "for the Python API"),
+        (
+            "train",
+            f"loss=mse arch={ROOT}/search/cifar10-darts dataset=digits",
+            "for the Python API",
+        ),
         ("search", "loss=bce", "for the Python API"),
         ("train", "drop_path=1", "below 1"),
     ],

@@ -6,10 +6,15 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import bayesnas
 from bayesnas.deploy.capture import capture
+from bayesnas.engine.hardware import Hardware
+from bayesnas.engine.workload import Customs
 from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.search import Budget, Choice, Network, search
+from bayesnas.search.pipeline import Search
+from bayesnas.search.settings import SearchSettings
 from tools.benchmarks import made_up_tasks
 
 
@@ -74,6 +79,52 @@ def test_optional_choices_vanish_and_named_ones_decide_together(delayed):
     assert len(shared.chosen["all"]) == 2
 
 
+def deep_or_shallow():
+    def layer():
+        return Choice({f"k{k}": nn.Conv1d(8, 8, k, padding=k // 2) for k in (1, 5)})
+
+    depth = Choice({"one": layer(), "two": nn.Sequential(layer(), layer())}, name="depth")
+    return nn.Sequential(nn.Conv1d(2, 8, 1), depth, nn.Conv1d(8, 1, 1))
+
+
+def test_nested_choices_find_the_depth_that_a_task_needs(delayed, tmp_path):
+    found, (inputs, targets) = run(deep_or_shallow(), delayed, epochs=8), delayed[0]
+    assert list(found.chosen.values()) == [["two"], [], ["k5"], ["k5"]]
+    assert (found.model(inputs) - targets).square().mean() < 0.05
+    assert list(found.runners_up["depth"]) == ["one"] and 0 < found.runners_up["depth"]["one"] < 1
+    bayesnas.save(found.model, tmp_path)
+    assert_close(bayesnas.load(tmp_path, deep_or_shallow())(inputs), found.model(inputs))
+
+
+@pytest.mark.parametrize("macs", [1500, 3000, 6000, 11_000])
+def test_nested_choices_cost_what_their_networks_do(macs, delayed):
+    settings = SearchSettings(budget=Budget(macs=macs))
+    prepared = Search(deep_or_shallow(), delayed, settings, Hardware(settings), Customs("mse"))
+    for progress in 0.3, 0.6, 1:
+        worth = torch.rand_like(prepared.supernet.scale)
+        alive = prepared.prior.alive = prepared.cycle.policy.controller.decide(worth, progress)
+        assert prepared.budgeted.sizes(alive) == prepared.budgeted.counted(alive)
+    model, x = prepared.budgeted.narrowed(alive), delayed[0][0]
+    assert count_macs(model, x) <= macs and model(x).shape == delayed[0][1].shape
+
+
+def test_widths_are_cut_to_a_budget_that_no_choice_of_candidates_meets(delayed):
+    found, (inputs, targets) = (
+        run(Signals(), delayed, budget=Budget(params=400), widths=True, epochs=8),
+        delayed[0],
+    )
+    assert ["k9"] in found.chosen.values() and found.widths["stem"] < 8
+    assert found.params == count_params(found.model) <= 400
+    assert (found.model(inputs) - targets).square().mean() < 0.05
+
+
+def test_a_baseline_takes_the_same_candidate_everywhere(delayed):
+    found = run(Signals(), delayed, budget=Budget(params=800), epochs=6, baseline=True)
+    assert list(found.baseline.chosen.values()) == [["k3"]] * 3 and found.baseline.params <= 800
+    assert found.model is found.searched.model and found.score > found.baseline.score
+    assert "A plain network" in str(found.verdict)
+
+
 def test_the_published_algorithm_keeps_to_a_choices_limit(delayed):
     found = run(Signals(), delayed, lambda_=1e-4, curvature="diagonal", epochs=1)
     assert [len(kept) for kept in found.chosen.values()] == [1, 1, 1]
@@ -117,7 +168,9 @@ def test_a_latency_budget_drops_the_candidate_that_is_slow(delayed, monkeypatch)
     [
         (nn.Conv1d(2, 1, 1), {}, "holds no Choice"),
         (Choice({"a": nn.Conv1d(2, 1, 1), "b": nn.Conv1d(2, 1, 3)}), {}, "tensors of one shape"),
-        (Choice({"a": Choice(convs())}), {}, "holds another"),
+        (Choice({k: Choice(convs(), name="x") for k in "ab"}), {}, "different candidates"),
+        (Signals(), {"widths": True}, "give one"),
+        (Signals(), {"widths": True, "budget": Budget(params=4)}, "smallest network has"),
         (
             nn.Sequential(Choice(convs(), name="x"), Choice({"a": nn.Tanh()}, name="x")),
             {},

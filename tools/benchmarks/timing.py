@@ -4,20 +4,21 @@ import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 
 
-def median_seconds(function, device, repeats, warmups=2, calls=1):
+def median_seconds(function, device, repeats, warmups=2, calls=1, clock=None):
     """The median time of a call, over `repeats` bursts of `calls` each."""
-    times = []
+    times, clock = [], clock if clock and device == "cpu" else partial(now, device)
     for _ in range(warmups + repeats):
-        start = now(device)
+        start = clock()
         for _ in range(calls):
             function()
-        times.append((now(device) - start) / calls)
+        times.append((clock() - start) / calls)
     return statistics.median(times[warmups:])
 
 

@@ -1,6 +1,7 @@
 """A branch's convolutions, run one after another with the norms between them folded in."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -24,8 +25,9 @@ class Chain:
         """Return the input with each convolution's output, and the last output's moments."""
         trace = [x]
         for step, conv in zip(self.steps, self.convs, strict=True):
-            if conv.pointwise.shape[1] != trace[-1].shape[1]:
-                raise ValueError(f"{step.pointwise} got {trace[-1].shape[1]} channels")
+            first = step.pointwise or step.depthwise
+            if conv.channels[0] != trace[-1].shape[1]:
+                raise ValueError(f"{first} got {trace[-1].shape[1]} channels")
             y, moments = separable.forward(trace[-1], self.affines[-1], conv)
             trace.append(y)
             if len(trace) <= len(self.steps):
@@ -52,7 +54,7 @@ class Chain:
                 None if i else into,
                 with_weights,
             )
-            weight_grads[:0] = conv_grads[: 1 if conv.depthwise is None else 2]
+            weight_grads[:0] = compress(conv_grads, (w is not None for w in conv[:2]))
             if i:
                 norm = self.norms[i - 1]
                 weight_grad, bias_grad, line = norm.backward(dots.sum(0, keepdim=True))
@@ -63,12 +65,11 @@ class Chain:
 
 
 def _conv(step: Step) -> Conv:
-    pointwise, depthwise = step.pointwise, step.depthwise
-    assert pointwise is not None
+    mixer, depthwise = None if step.pointwise is None else step.pointwise.weight, step.depthwise
     if depthwise is None:
-        conv = Conv(pointwise.weight, None, 1, 1)
+        conv = Conv(mixer, None, 1, 1, step.relu)
     else:
-        conv = Conv(pointwise.weight, depthwise.weight, depthwise.stride[0], depthwise.dilation[0])
+        conv = Conv(mixer, depthwise.weight, depthwise.stride[0], depthwise.dilation[0], step.relu)
     for weight in conv[:2]:
         if weight is not None and not (
             weight.dtype == torch.float32 and weight.is_cpu and weight.is_contiguous()

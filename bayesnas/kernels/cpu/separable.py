@@ -1,11 +1,12 @@
 """Norm, ReLU, depthwise and pointwise convolution in one pass, an image at a time.
 
 An image's intermediates stay in the cache, and the backward pass computes them again, so only
-the output ever reaches memory. The depthwise step is optional.
+the output ever reaches memory. The ReLU and either convolution are optional.
 """
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
@@ -23,6 +24,7 @@ from bayesnas.kernels.cpu.simd import (
     load_first,
     parallel,
     serial,
+    splat,
     store,
     store_first,
     zero,
@@ -45,10 +47,19 @@ from bayesnas.kernels.cpu.tiles import (
 class Conv(NamedTuple):
     """The weights and geometry of one fused convolution."""
 
-    pointwise: Tensor
+    pointwise: Tensor | None
     depthwise: Tensor | None
     stride: int
     dilation: int
+    relu: bool = True
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        """Of its input and its output."""
+        if self.pointwise is not None:
+            return self.pointwise.shape[1], len(self.pointwise)
+        assert self.depthwise is not None
+        return len(self.depthwise), len(self.depthwise)
 
 
 # An output's gradient, left as `(grad, weights, line)`, in the sense of `sums.term_grads`.
@@ -57,10 +68,10 @@ Upstream = tuple[Tensor, Tensor, Tensor]
 
 def forward(x: Tensor, affine: Tensor | None, conv: Conv) -> tuple[Tensor, Tensor]:
     """Return `conv(relu(affine[0] * x + affine[1]))` and its moments, `[batch, 2, channel]`."""
-    batch, filters, window = len(x), len(conv.pointwise), _window(x, conv)
+    batch, filters, window = len(x), conv.channels[1], _window(x, conv)
     y = empty_images(batch, filters, *(-(-side // conv.stride) for side in x.shape[2:]))
     moments = x.new_empty(batch, 2, filters)
-    inputs = tuple(map(pointer, (x, affine, conv.pointwise, conv.depthwise)))
+    inputs = _inputs(x, affine, conv)
     _forward(y.data_ptr(), moments.data_ptr(), inputs, window, filters, batch, workers(batch))
     return y, moments
 
@@ -79,7 +90,7 @@ def backward(
     The gradient is added to `into` if given. The dots, `[batch, 2, channel]`, are those of
     `sums.dots` about the mean `affine[2]`, and are filled only if there is an `affine`.
     """
-    batch, filters, window = len(x), len(conv.pointwise), _window(x, conv)
+    batch, filters, window = len(x), conv.channels[1], _window(x, conv)
     grad = torch.empty_like(x) if into is None else into
     dots = x.new_empty(batch, 2, x.shape[1])
     weight_grads = [
@@ -87,16 +98,21 @@ def backward(
         for weight in (conv.pointwise, conv.depthwise)
     ]
     outputs = tuple(map(pointer, (grad, dots, *weight_grads)))
-    inputs = tuple(map(pointer, (x, affine, conv.pointwise, conv.depthwise)))
+    inputs = _inputs(x, affine, conv)
     incoming = tuple(map(pointer, (y, *upstream)))
     _backward(outputs, into is not None, incoming, inputs, window, filters, batch, workers(batch))
     return grad, dots, weight_grads
 
 
+def _inputs(x: Tensor, affine: Tensor | None, conv: Conv) -> tuple[int, ...]:
+    return *map(pointer, (x, affine, conv.pointwise, conv.depthwise)), int(conv.relu)
+
+
 def _window(x: Tensor, conv: Conv) -> tuple[int, ...]:
     _, channels, height, width = x.shape
     kernel = 1 if conv.depthwise is None else conv.depthwise.shape[-1]
-    return height, width, channels, kernel, conv.stride, conv.dilation
+    rows = kernel if conv.depthwise is not None and conv.depthwise.dim() == 4 else 1
+    return height, width, channels, kernel, conv.stride, conv.dilation, rows
 
 
 @serial
@@ -130,9 +146,9 @@ def _unpack_taps(out: int, packed: int, taps: int, channels: int) -> None:
 
 
 @serial
-def _activate(padded: int, image: int, affine: int, window: Window) -> None:
+def _activate(padded: int, image: int, affine: int, window: Window, relu: int) -> None:
     pixel, row, first, _ = padded_layout(window)
-    channels = window.channels
+    channels, floor = window.channels, splat(np.float32(0 if relu else -np.inf))
     for y in range(window.height):
         for x in range(window.width):
             for c in range(0, channels, LANES):
@@ -141,7 +157,7 @@ def _activate(padded: int, image: int, affine: int, window: Window) -> None:
                 if affine:
                     shift = load_first(affine, channels + c, left)
                     value = fma(value, load_first(affine, c, left), shift)
-                value = if_greater(value, zero(), value, zero())
+                value = if_greater(value, floor, value, floor)
                 store(padded, first + y * row + x * pixel + c, value)
 
 
@@ -156,16 +172,17 @@ def _copy(out: int, out_steps: Any, source: int, steps: Any, size: Any, channels
 
 
 @serial
-def _mask(out: int, grad: int, padded: int, window: Window, add: bool) -> None:
+def _mask(out: int, grad: int, padded: int, window: Window, add: bool, relu: int) -> None:
     """Pass `grad` back through the ReLU whose output is in `padded`."""
     pixel, row, first, _ = padded_layout(window)
+    floor = splat(np.float32(0 if relu else -np.inf))
     for y in range(window.height):
         for x in range(window.width):
             p = y * window.width + x
             for c in range(0, window.channels, LANES):
                 left, index = window.channels - c, p * window.channels + c
                 active = load(padded, first + y * row + x * pixel + c)
-                value = if_greater(active, zero(), load(grad, p * pixel + c), zero())
+                value = if_greater(active, floor, load(grad, p * pixel + c), zero())
                 store_first(
                     out, index, left, value + load_first(out, index, left) if add else value
                 )
@@ -175,15 +192,15 @@ def _mask(out: int, grad: int, padded: int, window: Window, add: bool) -> None:
 def _forward_share(
     y: int, moments: int, inputs: Any, geometry: Any, filters: int, start: int, stop: int
 ) -> Any:
-    x, affine, pointwise, kernels = inputs
+    x, affine, pointwise, kernels, relu = inputs
     window = Window(*geometry)
-    channels, area = window.channels, window.kernel**2
+    channels, area = window.channels, window.rows * window.kernel
     pixel, _, _, size = padded_layout(window)
     height, width = output_size(window)
     pixels, columns = height * width, round_up(filters, LANES)
     taps = tap_offsets(window)
     buffers = (
-        _pack(pointwise, channels, filters, (1, channels)),
+        _pack(pointwise, channels if pointwise else 0, filters, (1, channels)),
         _pack(kernels, area, channels, (1, area)),
         scratch(size),
         scratch((pixels + ROWS) * pixel if kernels else 0),
@@ -191,11 +208,13 @@ def _forward_share(
     )
     mixer, packed_kernels, padded, filtered, product = [address(buffer) for buffer in buffers]
     for b in range(start, stop):
-        _activate(padded, at(x, b * window.height * window.width * channels), affine, window)
+        _activate(padded, at(x, b * window.height * window.width * channels), affine, window, relu)
         if kernels:
             depthwise(filtered, padded, packed_kernels, window, taps)
         left, out = filtered if kernels else padded, at(y, b * pixels * filters)
-        if columns == filters and pixels % ROWS == 0:
+        if not pointwise:
+            _copy(out, (0, filters), left, (0, columns), (1, pixels), filters)
+        elif columns == filters and pixels % ROWS == 0:
             matmul(out, left, mixer, pixels, channels, columns, (pixel, 1), False)
         else:
             matmul(product, left, mixer, pixels, channels, columns, (pixel, 1), False)
@@ -217,16 +236,20 @@ def _backward_share(
 ) -> Any:
     grad, dots, mixer_grad, kernels_grad = outputs
     y, upstream, weights, line = incoming
-    x, affine, pointwise, kernels = inputs
+    x, affine, pointwise, kernels, relu = inputs
     window = Window(*geometry)
-    dense = Window(window.height, window.width, window.channels, window.kernel, 1, window.dilation)
-    channels, area, inputs_each = window.channels, window.kernel**2, window.height * window.width
+    channels, area, inputs_each = (
+        window.channels,
+        window.rows * window.kernel,
+        window[0] * window[1],
+    )
+    dense = Window(window[0], window[1], channels, window.kernel, 1, window.dilation, window.rows)
     pixel, row, first, size = padded_layout(window)
     height, width = output_size(window)
     pixels, columns = height * width, round_up(filters, LANES)
     taps = tap_offsets(window)
     buffers = (
-        scratch(filters * pixel),
+        scratch(filters * pixel if pointwise else 0),
         _pack(at(kernels, area - 1) if kernels else 0, area, channels, (-1, area)),
         _pack(kernels, area, channels, (1, area)),
         scratch(size),
@@ -235,10 +258,10 @@ def _backward_share(
         scratch((pixels + ROWS) * columns),
     )
     mixer, flipped, packed_kernels, padded, spread, work, dy = [address(a) for a in buffers]
-    _copy(mixer, (0, pixel), pointwise, (0, channels), (1, filters), channels)
+    _copy(mixer, (0, pixel), pointwise, (0, channels), (1, filters if pointwise else 0), channels)
     for b in range(start, stop):
         image, out = at(x, b * inputs_each * channels), at(grad, b * inputs_each * channels)
-        _activate(padded, image, affine, window)
+        _activate(padded, image, affine, window, relu)
         offset, factors = b * pixels * filters, at(weights, b * filters)
         image_term_grad(
             dy, columns, at(upstream, offset), at(y, offset), factors, line, pixels, filters
@@ -248,15 +271,19 @@ def _backward_share(
                 depthwise(work, padded, packed_kernels, window, taps)
             mixed = work if kernels else padded
             matmul(mixer_grad, dy, mixed, filters, pixels, pixel, (1, columns), True)
-        matmul(work, dy, mixer, pixels, filters, pixel, (columns, 1), False)
+        if pointwise:
+            matmul(work, dy, mixer, pixels, filters, pixel, (columns, 1), False)
         if kernels:
+            filtered = work if pointwise else dy
             if kernels_grad:
-                depthwise_weight_grad(kernels_grad, padded, work, window, taps)
+                depthwise_weight_grad(kernels_grad, padded, filtered, window, taps)
             # The transposed convolution: spread by the stride, then convolve with flipped taps.
             steps = window.stride * row, window.stride * pixel
-            _copy(at(spread, first), steps, work, (width * pixel, pixel), (height, width), pixel)
+            _copy(
+                at(spread, first), steps, filtered, (width * pixel, pixel), (height, width), pixel
+            )
             depthwise(work, spread, flipped, dense, taps)
-        _mask(out, work, padded, window, add)
+        _mask(out, work, padded, window, add, relu)
         if affine:
             means = at(affine, 2 * channels)
             image_dots(at(dots, b * 2 * channels), out, image, means, inputs_each, channels)
@@ -284,7 +311,7 @@ def _backward(
     shares: int,
 ) -> Any:
     grad, dots, pointwise_grad, depthwise_grad = outputs
-    channels, area = geometry[2], geometry[3] ** 2
+    channels, area = geometry[2], geometry[3] * geometry[6]
     pixel = round_up(channels, LANES)
     mixers = _shares(shares, pixel * round_up(filters, LANES))
     kernels = _shares(shares, round_up(area, TAPS) * pixel)

@@ -29,7 +29,7 @@ from bayesnas.kernels.cpu.simd import (
 
 
 class Window(NamedTuple):
-    """A square window that slides over zero-padded images."""
+    """A window of `rows` by `kernel` taps that slides over zero-padded images."""
 
     height: int
     width: int
@@ -37,6 +37,7 @@ class Window(NamedTuple):
     kernel: int
     stride: int
     dilation: int
+    rows: int
 
 
 @serial
@@ -55,16 +56,17 @@ def padded_layout(window: Window) -> tuple[int, int, int, int]:
     margin = window.dilation * (window.kernel // 2)
     pixel = round_up(window.channels, LANES)
     row = (window.width + 2 * margin) * pixel
-    size = (window.height + 2 * margin) * row + ROWS * window.stride * pixel
-    return pixel, row, margin * (row + pixel), size
+    above = window.dilation * (window.rows // 2)
+    size = (window.height + 2 * above) * row + ROWS * window.stride * pixel
+    return pixel, row, above * row + margin * pixel, size
 
 
 @serial
 def tap_offsets(window: Window) -> Any:
     """Each tap's distance from the window's corner, then zeros up to a whole tile."""
     pixel, row, _, _ = padded_layout(window)
-    offsets = np.zeros(round_up(window.kernel**2, TAPS), np.int64)
-    for tap in range(window.kernel**2):
+    offsets = np.zeros(round_up(window.rows * window.kernel, TAPS), np.int64)
+    for tap in range(window.rows * window.kernel):
         offsets[tap] = window.dilation * (tap // window.kernel * row + tap % window.kernel * pixel)
     return offsets
 
@@ -132,7 +134,7 @@ def depthwise(out: int, padded: int, weights: int, window: Window, taps: Any) ->
             for c in range(0, pixel, LANES):
                 corner = at(padded, window.stride * (y * row + x * pixel) + c)
                 sums = zero_rows()
-                for tap in range(window.kernel**2):
+                for tap in range(window.rows * window.kernel):
                     weight = load(weights, tap * pixel + c)
                     sums = add_rows(sums, at(corner, taps[tap]), offsets, weight)
                 # What runs past this row's end is overwritten by the next row.

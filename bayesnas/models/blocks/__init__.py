@@ -1,0 +1,1 @@
+"""The `blocks` space: a chain whose blocks and widths are found together."""
