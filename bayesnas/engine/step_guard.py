@@ -48,24 +48,23 @@ class StepGuard:
         grads = [self._zero if w.grad is None else w.grad for w in weights]
         squares = torch.stack(torch._foreach_norm(grads)).mul_(self._loss_scale).square_()
         loss = loss.abs().to(self._loss) * self._loss_scale
-        self._squares = self._squares.lerp(squares, 1 - MEMORY).where(self._loss > 0, squares)
-        self._loss = self._loss.lerp(loss, 1 - MEMORY).where(self._loss > 0, loss)
-        tiny = torch.finfo(squares.dtype).tiny
-        ratios = (self._squares / (self._loss + tiny)).maximum(
-            squares / (loss.maximum(self._loss) + tiny)
-        )
+        news = torch.rsub(self._loss.sign(), 1, alpha=MEMORY)  # all of it, at first
+        self._squares = self._squares.lerp(squares, news.to(squares))
+        self._loss = self._loss.lerp(loss, news)
+        usual = self._loss.clamp(min=torch.finfo(squares.dtype).tiny)
+        ratios = (self._squares / usual).maximum(squares / loss.maximum(usual))
         shares = self._rates * self._gains * ratios
-        borne = (TENSOR_SHARE / shares).clamp_(max=1)
-        borne *= (MODEL_SHARE / shares.clamp(max=TENSOR_SHARE).sum()).clamp_(max=1)
-        factors = self._gains * borne
-        length = (factors * squares).sum().sqrt()
-        factors *= self._loss_scale * (clip / length).clamp_(max=1)
+        together = _excess(shares.clamp(max=TENSOR_SHARE).sum(), MODEL_SHARE)
+        excess = _excess(shares, TENSOR_SHARE).mul_(together)
+        factors = self._gains / excess
+        length = factors.to(squares).dot(squares).sqrt()
+        factors.div_(_excess(length, clip)).mul_(self._loss_scale)
         present = [place for place, grad in enumerate(grads) if grad is not self._zero]
-        torch._foreach_mul_([grads[p] for p in present], list(factors[present].unbind()))
-        matrices = [place for place in present if grads[place].dim() > 1]
-        if matrices and self._decay:
-            left = 1 - self._decay * self._descents[0].lr(step) * borne[matrices]
-            torch._foreach_mul_([weights[p] for p in matrices], list(left.clamp_(min=0).unbind()))
+        _multiply(grads, factors, present)
+        if self._decay:
+            rate = self._decay * self._descents[0].lr(step)
+            left = torch.rsub(excess.reciprocal(), 1, alpha=rate).clamp_(min=0)
+            _multiply(weights, left, [place for place in present if grads[place].dim() > 1])
         return length
 
     @torch.no_grad()
@@ -91,6 +90,18 @@ class StepGuard:
         self._gains, self._squares, self._loss = (
             state[name].to(self._zero) for name in ("gains", "squares", "loss")
         )
+
+
+def _excess(values: Tensor, bound: float) -> Tensor:
+    """What they must be divided by to stay within `bound`."""
+    return (values / bound).clamp_(min=1)
+
+
+def _multiply(tensors: Sequence[Tensor], factors: Tensor, places: Sequence[int]) -> None:
+    """Indexing by a list would copy it to a GPU, and wait for that."""
+    if places:
+        each = factors.unbind()
+        torch._foreach_mul_([tensors[p] for p in places], [each[p] for p in places])
 
 
 def _gain(weight: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ with AMX, so on other processors the result is float32's. A trial says which is 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
 import torch
@@ -30,12 +30,23 @@ def fast_products(wanted: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def _allowing_bfloat16() -> Iterator[None]:
-    _SWITCHES.fp32_precision = "bf16"
+def plain_products() -> Iterator[None]:
+    """oneDNN takes a hundred times as long to add a product into blocks of a matrix's columns."""
+    with _precision("ieee"):
+        yield
+
+
+def _allowing_bfloat16() -> AbstractContextManager[None]:
+    return _precision("bf16")
+
+
+@contextmanager
+def _precision(name: str) -> Iterator[None]:
+    before, _SWITCHES.fp32_precision = _SWITCHES.fp32_precision, name
     try:
         yield
     finally:
-        _SWITCHES.fp32_precision = "none"
+        _SWITCHES.fp32_precision = before
 
 
 @cache

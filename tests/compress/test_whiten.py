@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from bayesnas.compress import Budget, compress
-from bayesnas.compress.whiten import BLOCK, DAMPING, MOST_GAIN, REACH, Whitened, whitened
+from bayesnas.compress.whiten import BLOCK, DAMPING, MOST_GAIN, REACH, Whitened
 
 LR, STEPS = 0.05, 400
 
@@ -27,21 +27,45 @@ def moved(weight, gradient, weight_decay=0):
     return weight.detach() - before
 
 
+def assert_along(step, direction, tolerance):
+    ours, wanted = (x / x.norm() for x in (step, -direction))
+    torch.testing.assert_close(ours, wanted, rtol=0, atol=tolerance)
+
+
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.integers(1, BLOCK), st.integers(1, 300), st.integers(1, 200), st.integers(-8, 8))
 def test_it_is_gram_schmidt_at_any_rank_and_scale(rows, spare, rank, power):
     torch.manual_seed(0)
     matrix = torch.randn(rows, rank) @ torch.randn(rank, rows + spare) * 10.0**power
     expected = by_qr(matrix)
-    torch.testing.assert_close(whitened(matrix), expected, rtol=0, atol=2e-3)
-    torch.testing.assert_close(whitened(matrix.t()), expected.t(), rtol=0, atol=2e-3)
+    for gradient, direction in (matrix, expected), (matrix.t(), expected.t()):
+        step = moved(torch.zeros(gradient.shape), gradient)
+        assert_along(step, direction, 2e-3)
+        assert step.norm().isclose(LR * 1.9 * matrix.norm(), 0.01, 0)
 
 
-def test_many_rows_are_whitened_in_blocks():
+def test_layers_that_step_together_take_the_steps_of_the_plain_definition():
     torch.manual_seed(0)
-    matrix = torch.randn(2 * BLOCK + 1, 400)
-    expected = torch.cat([by_qr(block) for block in matrix.chunk(3)])
-    torch.testing.assert_close(whitened(matrix), expected, rtol=0, atol=1e-4)
+    blocks = {(2 * BLOCK + 3, 90): 3, (90, 2 * BLOCK): 2, (5, 3, 3, 3): 1, (1, 4, 6): 1, (7, 2): 1}
+    weights = [nn.Parameter(torch.randn(shape)) for shape in blocks]
+    expected = [weight.detach().double() for weight in weights]
+    velocities = [torch.zeros_like(weight) for weight in expected]
+    optimizer = Whitened(weights, LR, 0.9, 0.01, STEPS)
+    for step in range(4):
+        for place, count in enumerate(blocks.values()):
+            weight, wanted, velocity = weights[place], expected[place], velocities[place]
+            weight.grad = None if place == step else torch.randn_like(weight) / 3**place
+            if weight.grad is not None:
+                ahead = (weight.grad + 0.9 * velocity.mul_(0.9).add_(weight.grad)).flatten(1)
+                wide = ahead.t() if (tall := len(ahead) > ahead.shape[1]) else ahead
+                direction = torch.cat([by_qr(block) for block in wide.chunk(count)])
+                direction = (direction.t() if tall else direction) / direction.norm()
+                aim, plain = REACH / STEPS**0.5 * wanted.norm(), ahead.norm()
+                length = aim.clamp(plain, MOST_GAIN * plain)
+                wanted.mul_(1 - LR * 0.1).sub_(LR * length * direction.reshape(wanted.shape))
+        optimizer.step()
+    for weight, wanted in zip(weights, expected, strict=True):
+        torch.testing.assert_close(weight.detach().double(), wanted, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
