@@ -8,36 +8,54 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from bayesnas.compress.lessons import Lessons
 from bayesnas.data.dataset import Augmentation
 from bayesnas.data.loader import Loader, TrainingLoader
 from bayesnas.task import Batch, Batches, Figures, Task
 
 
 class Distillation:
-    """An objective for its own `batches`. The teacher has `share` of it, or all without labels."""
+    """An objective for its own `batches`. The teacher has `share` of it, or all without labels.
+
+    For a user's loader, the teacher's outputs for so many `samples` are remembered.
+    """
 
     def __init__(
-        self, student: nn.Module, teacher: nn.Module, task: Task, batches: Batches, share: float
+        self,
+        student: nn.Module,
+        teacher: nn.Module,
+        task: Task,
+        batches: Batches,
+        share: float,
+        samples: int = 0,
     ) -> None:
         self._student, self._teacher, self._task = student, teacher, task
         self._share = 0.0 if task.likelihood is None else share
-        self.batches, self._fixed = batches, None
+        self.batches, self._fixed, self._taught = batches, None, Lessons(teacher, task, samples)
+        self.remembers = samples > 0 and next(teacher.parameters()).is_cpu
         # Without augmentation, the teacher's outputs are computed once and looked up by row.
         if isinstance(batches, TrainingLoader) and batches.augmentation == Augmentation():
             self._fixed, numbered = batches, copy.copy(batches)
             numbered.targets = torch.arange(len(batches.targets), device=batches.targets.device)
             self.batches = _Numbered(numbered)
 
+    @property
+    def runs_teacher(self) -> bool:
+        """Within the steps."""
+        return not self._task.labelled or (self._share > 0 and self._fixed is None)
+
     def __call__(self, batch: Batch) -> Figures:
         task, taught = self._task, None
         if not task.labelled:
-            return task.imitating(self._student, self._teacher, batch)
+            taught = self._taught(batch)
+            values = task.predictions(task.run(self._student, batch), batch)
+            return Figures(task.imitation(values, taught, batch), None, batch.samples)
         if self._fixed is not None:
             (rows,) = batch.targets
             batch = replace(batch, targets=self._fixed.targets[rows])
             taught = self._lessons[rows] if self._share else None
         elif self._share:
-            taught = task.taught(self._teacher, batch)
+            taught = self._taught(batch)
         outputs = task.run(self._student, batch)
         if taught is None:
             return task.figures(outputs, batch)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,8 @@ from bayesnas.task.likelihoods import Categorical
 
 # Training mends what a rougher repair leaves, and there are more cycles to pay for.
 ENTRIES_WITH_TRAINING = 2**24
+# Enough steps also make up for a rougher order, and for the repair that a branch's trial lacks.
+STEPS_TO_MEND, ROUGH_ROUND_SHARE, BRANCH_SHARE = 200, 1 / 4, 0.35
 
 Cut = Callable[[Tensor, Repair], None]
 """Takes the network down to a mask of units, and everything that follows its shape with it."""
@@ -60,6 +63,7 @@ class UnitParts:
             named[group.name].append(group.units)
         self.layers = {name: torch.cat(units) for name, units in named.items()}
         self._curve: Curve | None = None
+        self.before_first_cut: Callable[[Curve], None] = lambda curve: None
 
     def values(self) -> Tensor:
         return self._gated.gate.weight
@@ -84,6 +88,8 @@ class UnitParts:
         estimator = Estimator(method, _for_curvature(network.task, settings.softening), None)
         entries = ENTRIES_WITH_TRAINING if settings.epochs else MOST_ENTRIES
         surveyor = Surveyor(estimator, entries, trainer.hardware.average, trainer.hardware.ranks)
+        if (settings.epochs or 0) * len(trainer.batches) >= STEPS_TO_MEND:
+            surveyor = replace(surveyor, branch_share=BRANCH_SHARE, round_share=ROUGH_ROUND_SHARE)
         samples = min(
             calibration.samples // trainer.hardware.ranks,
             len(trainer.batches) * network.example.samples,
@@ -96,6 +102,8 @@ class UnitParts:
     def cut(self, cycle: int) -> None:
         curve, self._curve = self._curve, None
         assert curve is not None
+        if cycle == 1:
+            self.before_first_cut(curve)
         last = cycle == self._settings.cycles
         self._snapshots.take_from(curve, 0 if last else curve.network.share(self.prior.alive))
         self._cut(self.prior.alive, curve.survey.repair)

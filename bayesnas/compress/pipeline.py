@@ -113,7 +113,7 @@ class Compression:
         return self._result(network, after, self._snapshots, note)
 
     def _start(self, network: Prunable, budget: Budget) -> None:
-        settings = replace(self.settings, budget=budget)
+        settings = with_lengths(replace(self._given, budget=budget), network, self.work)
         self.reduction = Reduction(network, self.work, settings, self._hardware, self._snapshots)
         self.network, self.trainer = network, self.reduction.trainer
         self._stages = Stages(self.reduction, self.teacher)
@@ -200,7 +200,7 @@ class Compression:
         settings, before = self.settings, self._before
         after = judged(self.work, self.network, self.teacher)
         checks = settings.safeguards and settings.epochs and settings.lambda_ is None
-        worse = checks and before and after and after.rank < before.rank
+        worse = checks and before and after and self._stages.may_have_harmed(before, after)
         if worse and after and (better := self._cut_alone(after)):
             reduction, alone = better
             note = "Training did worse than the cut alone, which is kept."

@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bayesnas.bayes.budget import Limit
+from bayesnas.bayes.priors import Prior
+from bayesnas.compress.curve import Curve
 from bayesnas.compress.distil import Distillation
 from bayesnas.compress.gated import GatedModel
 from bayesnas.compress.limits import limits_of
@@ -29,6 +32,7 @@ from bayesnas.task import Batch, Batches, Figures
 
 # With less, a trained model's norm statistics are better than any that we could measure.
 LEAST_BATCH_FOR_NORMS, LEAST_SAMPLES_FOR_NORMS = 8, 128
+FOLDS_A_CYCLE = 6
 
 
 class Reduction:
@@ -55,6 +59,7 @@ class Reduction:
         self.fine_tunes = steps < trainer.total
         trainer.total += self.start
         self._warm = self.start + settings.warmup * steps
+        self._ahead: Prunable | None = None
         self.calibration = Calibration(trainer, settings.curvature_samples)
 
         self.parts: UnitParts | WeightParts
@@ -64,6 +69,8 @@ class Reduction:
                 self.gated, self.calibration, self._cut, settings, self.snapshots, work.place
             )
             limits = limits_of(network, work, settings, hardware)
+            if settings.epochs and settings.cycles > 1 and settings.budget.latency is None:
+                self.parts.before_first_cut = lambda curve: self._look_ahead(curve, limits)
             try:
                 policy = meet_budget(self.parts.prior, limits, settings.pull)
             except UserError as error:
@@ -72,9 +79,13 @@ class Reduction:
             self.parts = WeightParts(self.gated, self.calibration, self._cut, settings)
             policy = FixedPenalty(self.parts.prior, settings, settings.lr)
         prior, span = self.parts.prior, (self._warm, self.start + steps, settings.cycles)
-        fit = PenalisedFit(trainer, prior, policy, self.parts.shrink, *span) if steps else None
+        # Under a budget, steps before the first cut would be the slowest, and repair nothing.
+        at_once = settings.lambda_ is None
+        fit = PenalisedFit(trainer, prior, policy, self._shrink, *span, at_once)
+        self.fit = fit if steps else None
+        self._fold_every = max(int(fit.end_of(2) - fit.end_of(1)) // FOLDS_A_CYCLE, 1)
         self.cycle = Cycle(
-            prior, self.parts, policy, settings.cycles, fit=fit, share=hardware.share
+            prior, self.parts, policy, settings.cycles, fit=self.fit, share=hardware.share
         )
         trainer.saved = {"network": network, "gate": self.gated.gate, "sizes": self.snapshots}
         trainer.saved |= {"cycle": self.cycle, "policy": policy}
@@ -93,10 +104,13 @@ class Reduction:
         """`scores` are the teacher's, on training data. Only training needs them."""
         settings, work = self.settings, self.work
         task = work.task.softened(settings.softening)
-        taught = Distillation(self.gated, teacher, task, work.batches, settings.distil)
+        batch, samples = work.example.samples, work.example.samples * len(work.batches)
+        # A command must resume exactly, and a lesson's last bits depend on its batch.
+        kept = samples if work.customs.split and (settings.epochs or 0) > 1 else 0
+        taught = Distillation(self.gated, teacher, task, work.batches, settings.distil, kept)
+        self.distillation = taught
         stage = self._stage(taught.batches, taught, self._descents())
         stage.guard = work.guard(stage.descents, settings, scores) if scores else None
-        batch, samples = work.example.samples, work.example.samples * len(work.batches)
         few = batch < LEAST_BATCH_FOR_NORMS or samples < LEAST_SAMPLES_FOR_NORMS
         stage.holds_norms = settings.safeguards and few
         self.trainer.begin(stage)
@@ -106,8 +120,13 @@ class Reduction:
             )
 
     def use_gates(self, noise: float, *, moving: bool = False) -> None:
-        self.gated.active, self.gated.noise = moving or noise > 0, noise
         self.gated.learning = moving and self.settings.gate_lr > 0
+        self.gated.active, self.gated.noise = self.gated.learning or noise > 0, noise
+
+    def take_preview(self) -> Prunable | None:
+        """Right after the first cycle: a network of the final size, from that measurement."""
+        ahead, self._ahead = self._ahead, None
+        return self.network if self.cycle.done == self.cycle.rounds else ahead
 
     def finish_without_training(self) -> None:
         """The last cut has changed what the norms see."""
@@ -150,6 +169,17 @@ class Reduction:
 
         context = substitutes_for(self.network.model, autocast=self.trainer.hardware.mixed)
         return Stage(batches, counted, descents, context)
+
+    def _look_ahead(self, curve: Curve, limits: list[Limit]) -> None:
+        self._ahead = curve.within(limits)
+
+    def _shrink(self, prior: Prior, step: Tensor | float) -> None:
+        """Gates that only glide need not slow every step: now and then they go into the weights."""
+        if self.settings.lambda_ is not None or self.gated.active:
+            self.parts.shrink(prior, step)
+        elif self.settings.pull and (self.trainer.step + 1) % self._fold_every == 0:
+            self.parts.shrink(prior, step * self._fold_every)
+            self.gated.fold()
 
     def _cut(self, keep: Tensor, repair: Repair) -> None:
         plan = self.network.cut(keep, repair)

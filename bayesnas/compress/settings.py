@@ -43,12 +43,14 @@ class CompressSettings(Pruning):
     )
     cycles: int | None = setting(  # type: ignore[assignment]
         None,
-        "rounds of measuring and cutting; else 10, or 1 to 4 without training",
+        "rounds of measuring and cutting; else 1 to 10, more for deep cuts and long runs",
         least=1,
         most=10_000,
     )
     curvature_samples: int | None = setting(  # type: ignore[assignment]
-        None, "samples for each measurement; else 512, or up to 2,048 without training", least=1
+        None,
+        "samples for each measurement; else 256 to 512, or up to 2,048 without training",
+        least=1,
     )
     lr: float = with_default(Pruning, "lr", 0.02)
     weight_decay: float = with_default(Pruning, "weight_decay", 5e-4)

@@ -4,10 +4,14 @@ from collections.abc import Callable
 
 from torch import nn
 
+from bayesnas.compress.outlook import Outlook
 from bayesnas.compress.reduction import Reduction
-from bayesnas.compress.result import sizes_of, zeros_of
+from bayesnas.compress.result import judged, sizes_of, zeros_of
 from bayesnas.engine.observer import CycleReport
 from bayesnas.engine.scoring import reported
+from bayesnas.engine.workload import Judged
+
+NEGLIGIBLE = 0.003  # of the dense model's accuracy or loss
 
 
 class Stages:
@@ -16,6 +20,8 @@ class Stages:
     def __init__(self, reduction: Reduction, teacher: nn.Module) -> None:
         self._reduction, self._teacher = reduction, teacher
         self._trainer, self._settings = reduction.trainer, reduction.settings
+        self._untrained: Judged | None = None
+        self._outlook = Outlook(reduction, teacher)
 
     def train_dense(self) -> None:
         """Its result becomes the teacher."""
@@ -30,6 +36,8 @@ class Stages:
         reduction.use_gates(settings.noise, moving=settings.lambda_ is None)
         for report in reduction.cycle.run():
             self._report(report)
+            if settings.epochs:
+                self._look_ahead(report.cycle)
             trainer.save()
 
         if not reduction.fine_tunes:
@@ -38,6 +46,25 @@ class Stages:
         self._train_until(trainer.total, "fine-tuning", reduction.parts.holding())
         trainer.save()
         trainer.hardware.share(reduction.network.model.buffers())
+
+    def may_have_harmed(self, before: Judged, after: Judged) -> bool:
+        """Whether a careful cut without training could be better, which is slow to find out.
+
+        It gains less on the first measurement's cut than half of what that one loses.
+        """
+        lost, untrained = before.score - after.score, self._untrained
+        negligible = NEGLIGIBLE * abs(before.score) if after.scores else 0
+        mended = (before.score - untrained.score) / 2 if untrained else 0
+        return after.rank < before.rank and not lost < max(negligible, mended)
+
+    def _look_ahead(self, cycle: int) -> None:
+        reduction, settings, observer = self._reduction, self._settings, self._trainer.observer
+        preview = reduction.take_preview() if cycle == 1 and settings.lambda_ is None else None
+        if preview and settings.safeguards and self._trainer.step == reduction.start:
+            self._untrained = judged(reduction.work, preview, self._teacher)
+        if preview and observer.wants_scores:  # someone is watching
+            self._outlook.measure(preview)
+        observer.expect(self._outlook.stretches())
 
     def _train_until(self, end: int, stage: str, after: Callable[[], None] | None = None) -> None:
         trainer, length = self._trainer, len(self._trainer.batches)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +52,14 @@ class CycleReport:
         }
 
 
+class Stretch(NamedTuple):
+    """The steps up to `end`, each of about this `cost`, in any unit of time."""
+
+    end: int
+    cost: float
+    measures: bool  # whether a cycle follows
+
+
 class Observer:
     stop_requested = False
     wants_scores = False  # on the validation data, after every cycle and epoch
@@ -61,6 +69,9 @@ class Observer:
 
     def progress(self, step: int, total: int) -> None:
         pass
+
+    def expect(self, stretches: Sequence[Stretch]) -> None:
+        """After a cycle: the rest of the run."""
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         pass

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bayesnas.bayes.priors import Prior
+from bayesnas.engine.observer import Stretch
 from bayesnas.engine.policies import PenaltyPolicy
 from bayesnas.engine.trainer import Trainer
 from bayesnas.errors import UserError
@@ -21,7 +22,10 @@ CLEARLY = 0.1  # a smaller gain in the loss of a few samples may be chance
 
 @dataclass
 class PenalisedFit:
-    """Spreads `rounds` evenly from step `start` to `end`. `shrink` takes the penalty's step."""
+    """Spreads `rounds` evenly from step `start` to `end`. `shrink` takes the penalty's step.
+
+    With `at_once`, the first round is over at `start`.
+    """
 
     trainer: Trainer
     prior: Prior
@@ -30,16 +34,27 @@ class PenalisedFit:
     start: float
     end: int
     rounds: int
+    at_once: bool = False
 
     def __call__(self, number: int) -> None:
-        trainer, steps = self.trainer, (self.end - self.start) / self.rounds
+        trainer, steps = self.trainer, self.end_of(2) - self.end_of(1)
         prior = copy.deepcopy(self.prior).to(trainer.hardware.device)
 
         def penalise() -> None:
             decay = trainer.stage.descents[0].share(trainer.step)
             self.shrink(prior, self.policy.step_length(prior, decay, steps))
 
-        trainer.train(round(self.start + (self.end - self.start) * number / self.rounds), penalise)
+        trainer.train(round(self.end_of(number)), penalise)
+
+    def stretches(self, done: int, cost: Callable[[int], float]) -> list[Stretch]:
+        """The rest of the run. `cost` is that of a step after so many cycles."""
+        rounds = range(done + 1, self.rounds + 1)
+        pruning = [Stretch(round(self.end_of(n)), cost(n - 1), measures=True) for n in rounds]
+        return [*pruning, Stretch(self.trainer.total, cost(self.rounds), measures=False)]
+
+    def end_of(self, number: int) -> float:
+        done, rounds = number - self.at_once, max(self.rounds - self.at_once, 1)
+        return self.start + (self.end - self.start) * done / rounds
 
 
 @dataclass

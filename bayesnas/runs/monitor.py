@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from bayesnas.engine.observer import Observer, State
+from bayesnas.engine.observer import Observer, State, Stretch
 from bayesnas.engine.progress import ProgressBar
 from bayesnas.runs import checkpoint
 from bayesnas.runs.folder import RunFolder
@@ -84,9 +84,10 @@ class Monitor(Follower):
         self._shown.progress(step, total)
         if time.monotonic() - self._logged > LINE_SECONDS:
             self._logged = time.monotonic()
-            bar, status = self._shown.bar, self._shown.status
-            left = timedelta(seconds=bar.tasks[0].time_remaining or 0)
-            self.log(f"step {step}/{total}, {left} left  {status}", show=bar.disable)
+            self.log(f"step {step}/{total}, {self._shown.status}", show=self._shown.bar.disable)
+
+    def expect(self, stretches: Sequence[Stretch]) -> None:
+        self._shown.expect(stretches)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         for tag, value in values.items():

@@ -119,6 +119,7 @@ class Search:
         for report in self.cycle.run():
             self._note_runners_up(report)
             self._report(report)
+            observer.expect(self._fit.stretches(self.cycle.done, self._step_cost))
             trainer.save()
         if self.settings.lambda_ is not None:  # the published algorithm has no quotas
             prior.alive = prior.tidy(self.options.per_choice().best(prior.variance(), prior.alive))
@@ -226,6 +227,11 @@ class Search:
         self._fit(number)
         if number == 1:
             self._before = self._judge()
+
+    def _step_cost(self, cycles: int) -> float:
+        """As the candidates fall along the schedule to about one for each choice."""
+        choices, left = len(self.options.edges), (1 - cycles / self.cycle.rounds) ** 2
+        return choices + left * (len(self.options.all) - choices)
 
     def _load(self, state: State) -> None:
         self.supernet.remove(state["cycle.prior.alive"])

@@ -33,7 +33,11 @@ class Reader:
 
 
 def unit_losses(
-    groups: Sequence[Ids], readers: Sequence[Reader], whitened: Mapping[str, Tensor], count: int
+    groups: Sequence[Ids],
+    readers: Sequence[Reader],
+    whitened: Mapping[str, Tensor],
+    count: int,
+    share: float = ROUND_SHARE,
 ) -> np.ndarray:
     """Twice the loss that each unit adds when the cheaper ones of its group have gone before it.
 
@@ -45,7 +49,7 @@ def unit_losses(
         factors = np.ones(count)
         for units in own_groups:
             factors[units] = _corrections(units, own, blocks)
-        for units, found in _greedily(own_groups, blocks, factors):
+        for units, found in _greedily(own_groups, blocks, factors, share):
             # Rounding can spoil the last few of a layer whose inputs are nearly all alike.
             worst = found[np.isfinite(found)].max(initial=0)
             rising = isotonic_regression(np.nan_to_num(found, nan=worst, posinf=worst).clip(0)).x
@@ -104,7 +108,7 @@ def _corrections(
 
 
 def _greedily(
-    groups: Sequence[Ids], blocks: Sequence[Conditioned], factors: np.ndarray
+    groups: Sequence[Ids], blocks: Sequence[Conditioned], factors: np.ndarray, share: float
 ) -> list[tuple[Ids, np.ndarray]]:
     """Each group's units in the order of their removal, with their losses."""
 
@@ -113,7 +117,7 @@ def _greedily(
         return factors * sum(block.in_turn(units, remove=remove) for block in blocks)
 
     left, orders, found = list(groups), [[units[:0]] for units in groups], np.zeros(len(factors))
-    while any(counts := [int(np.ceil(ROUND_SHARE * len(units))) for units in left]):
+    while any(counts := [int(np.ceil(share * len(units))) for units in left]):
         losses = factors * sum(block.alone() for block in blocks)
         if sum(counts) > 1:
             # Two units that stand in for each other both look cheap, until one has gone.

@@ -15,7 +15,7 @@ from bayesnas.kernels.cpu_products import fast_products
 from bayesnas.modules import named_tensors
 from bayesnas.surgery.conditioning import input_blocks, whitened
 from bayesnas.surgery.means import BranchMeans
-from bayesnas.surgery.ordering import Reader, unit_losses
+from bayesnas.surgery.ordering import ROUND_SHARE, Reader, unit_losses
 from bayesnas.surgery.prunable import Prunable
 from bayesnas.surgery.readers import Readers
 from bayesnas.surgery.removal import branch_importance, removal_losses
@@ -38,6 +38,8 @@ class Surveyor:
     most_entries: int = MOST_ENTRIES
     average: Callable[[Sequence[Tensor]], None] = lambda tensors: None
     ranks: int = 1
+    branch_share: float = 1.0  # of the loss in a branch's trial, that counts
+    round_share: float = ROUND_SHARE
 
     @fast_products()
     def __call__(
@@ -81,13 +83,13 @@ class Surveyor:
 
         whole = (group.units.numpy() for group in network.groups if group.kind != "branch")
         groups = [units[free[units]] for units in whole if free[units].any()]
-        losses = unit_losses(groups, readers, weights, len(free))
+        losses = unit_losses(groups, readers, weights, len(free), self.round_share)
         constants = branches.means.found()
         tried = {unit: mean for unit, mean in constants.items() if free[unit]}
         measured = removal_losses(model, network.coupling, tried, task, trials, samples)
         for unit, loss in measured.items():
             losses[unit] = branch_importance(
-                loss, [losses[u] for u in _inner(network, unit, groups)]
+                self.branch_share * loss, [losses[u] for u in _inner(network, unit, groups)]
             )
         importance = torch.from_numpy(np.where(free, losses, losses.max(initial=0))).float()
         self.average([importance := importance.to(next(iter(tensors.values())).device)])

@@ -89,7 +89,7 @@ class Logging(Recorder):
 
 
 def test_training_goes_further_and_resumes_from_any_stage(digits, tmp_path):
-    lengths = {"epochs": 4, "cycles": 2, "dense": Dense(epochs=3, lr=0.2), "sizes": [0.7]}
+    lengths = {"epochs": 8, "cycles": 2, "dense": Dense(epochs=3, lr=0.2), "sizes": [0.7]}
     settings = CompressSettings(budget=Budget(drop=0.05), lr=0.05, **lengths, **QUICK)
 
     def run(observer):
@@ -107,7 +107,7 @@ def test_training_goes_further_and_resumes_from_any_stage(digits, tmp_path):
     reached = share(result.model, result, digits)
     assert reached < untrained and reached <= CLOSE_WITH_TRAINING * last[[0, 2]].max()
 
-    ends = [index for index in trials if states[index]["step"] == (3 + 4) * 5]
+    ends = [index for index in trials if states[index]["step"] == (3 + 8) * 5]
     assert ends[0] + 4 < len(states)
     # In the dense stage and at its end; in a first trial's cycles and at its end; later; last.
     for index in 3, trials[0] - 1, trials[1], ends[0], ends[0] + 4, -1:
