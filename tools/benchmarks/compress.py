@@ -1,23 +1,24 @@
-"""Compression against Torch-Pruning, from the same dense weights and with the same epochs.
+"""Compression against Torch-Pruning, from the same dense weights and in the same time.
 
-    python -m tools.benchmarks.compress lenet5 --weights 'runs/lenet5-{seed}/dense.safetensors'
+    OMP_NUM_THREADS=1 python -m tools.benchmarks.compress lenet5 --weights runs/torch-pruning
 
-By the first seed's validation loss, at the middle budget and with distillation, the peer gets its
-best score and ranking, and each side its best of each of `CHOICES`. We get no more MACs than the
-peer has. With distillation we also run `plain`, with the peer's SGD and schedule, and `brief`, with
-30% of the steps.
+Each side is tuned by its validation loss at the middle budget, on a seed that is not reported. It
+gets the better optimiser and its best of each of `LADDERS`; the peer also its best score and
+ranking. We get no more MACs than the peer ends with.
 """
 
 import argparse
-import copy
 import math
 import statistics
 import sys
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
 from unittest import mock
+
+from torch import nn
 
 from bayesnas.compress.distil import Distillation
 from bayesnas.compress.pipeline import Compression
@@ -25,39 +26,49 @@ from bayesnas.compress.settings import CompressSettings
 from bayesnas.data.dataset import Augmentation
 from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
-from bayesnas.data.scores import held_out_scores
+from bayesnas.data.scores import score
 from bayesnas.data.settings import Data
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.engine.trainer import Trainer
+from bayesnas.errors import UserError
 from bayesnas.graph.cost import count_macs, count_params
 from bayesnas.models.lenet import lenet5
 from bayesnas.models.resnet import BasicBlock, resnet18, resnet20
-from bayesnas.models.weights import load_weights, read_weights
+from bayesnas.models.weights import load_weights, read_weights, weights_file
 from bayesnas.runs.memory import reusing_memory
 from bayesnas.settings import Budget, Training
 from bayesnas.task import Task
+from tools.benchmarks.compress_clock import Stopwatch, TimedTrainer
 from tools.benchmarks.compress_peer import VARIANTS, Peer
 from tools.benchmarks.table import report
 
-# The first of each is used until the best is known.
-CHOICES = {"lr": (0.05, 0.02, 0.1, 0.2), "finetune": (0.7, 0.5, 0.85), "cycles": (10, 20)}
+LADDERS = {
+    "lr": (0.006, 0.012, 0.025, 0.05, 0.1, 0.2, 0.4, 0.8),
+    "cycles": (1, 2, 4, 8, 16),
+    "finetune": (0.3, 0.5, 0.7, 0.85, 1.0),
+    "curvature_samples": (128, 256, 512, 1024),
+}
 OURS = ("BayesNAS",)
-DISTIL = CompressSettings().distil
-BRIEF_SHARE, BRIEF_CYCLES = 0.3, 4
+TUNING_SEED = 100
+MOST_OVERTIME = 1.03  # the last step and handing back the model come after the time is up
 
 
 @dataclass(frozen=True)
 class Entry:
     variant: tuple[str, ...]
-    epochs: float  # a fraction is made up by leaving out samples
     whiten: bool
-    lr: float = CHOICES["lr"][0]
-    finetune: float = CHOICES["finetune"][0]
-    cycles: int = CHOICES["cycles"][0]
+    lr: float
+    cycles: int = 2
+    finetune: float = 0.85
+    curvature_samples: int = 256
+
+    @property
+    def settings(self):
+        return {name: value for name, value in asdict(self).items() if name != "variant"}
 
     def __str__(self):
-        return " ".join([*self.variant, *(f"{name}={getattr(self, name)}" for name in CHOICES)])
+        return " ".join([*self.variant, *(f"{name}={x}" for name, x in self.settings.items())])
 
 
 @dataclass
@@ -65,8 +76,20 @@ class Case:
     build: object
     data: Data
     dense_epochs: int
-    epochs: int
-    budgets: tuple[float, ...]
+    seconds: float
+    lr: float  # where tuning starts
+    budgets: tuple[float, ...]  # each is half the one before
+    at_half: bool = False  # whether we are to match the peer with half its MACs
+    epochs: int = 1  # about what fits the time; it sets the reach of whitened steps
+
+
+@dataclass
+class Outcome:
+    model: nn.Module
+    macs: int
+    validation_loss: float
+    seconds: float = 0.0
+    steps: int = 0
 
 
 def projected_resnet20():
@@ -76,128 +99,163 @@ def projected_resnet20():
     return model
 
 
-SMALL_CIFAR = Data("cifar10", size=16, augment=False)
+SMALL_CIFAR = Data("cifar10", validation=0.1, size=16, augment=False)
 CASES = {
-    "lenet5": Case(lenet5, Data("mnist"), 8, 2, (0.1, 0.05, 0.025)),
-    "resnet20": Case(projected_resnet20, SMALL_CIFAR, 4, 1, (0.2, 0.1, 0.05)),
-    "resnet18": Case(resnet18, Data("cifar10"), 60, 20, (0.1, 0.05, 0.025)),
+    "lenet5": Case(lenet5, Data("mnist", validation=0.1), 6, 4, 0.05, (0.1, 0.05, 0.025)),
+    "resnet20": Case(projected_resnet20, SMALL_CIFAR, 4, 10, 0.05, (0.2, 0.1, 0.05), at_half=True),
+    "resnet18": Case(resnet18, Data("cifar10"), 60, 120, 0.05, (0.1, 0.05, 0.025), epochs=20),
 }
 
 
 class Contest:
-    def __init__(self, case, device, weights):
+    def __init__(self, case, device, weights=None):
+        """The dense network is trained unless the file `weights` has it."""
         self.case, self.weights = case, weights
         self.hardware = Hardware(Training(device=device))
         self.loaders = make_loaders(load_dataset(case.data), 128, self.hardware)
         self.example = next(iter(self.loaders.train))[0]
-        self.dense, self.trial, self._lessons = cache(self._dense), cache(self._trial), {}
+        self.now = time.process_time if device == "cpu" else time.perf_counter
+        self.trial = cache(self._trial)
 
-    def _dense(self, seed):
-        self.hardware.seed(seed)
-        model = self.case.build().to(self.hardware.device)
-        if self.weights:
-            file = self.weights.format(seed=seed)
+    @cached_property
+    def dense(self):
+        self.hardware.seed(0)
+        model, file = self.case.build().to(self.hardware.device), self.weights
+        if file and file.exists():
             load_weights(model, read_weights(file), file)
         else:
-            settings = Training(self.case.dense_epochs, lr=0.05, weight_decay=5e-4, seed=seed)
+            settings = Training(self.case.dense_epochs, lr=0.05, weight_decay=5e-4, seed=0)
             Trainer(model, self.loaders.train, settings, self.hardware).train()
-        return model
+            if file:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(weights_file(model.state_dict()))
+        self.hardware.place(model)
+        return model.eval()
 
-    def _trial(self, entry, macs, distil, seed):
-        chosen = vars(entry) | {"epochs": math.ceil(entry.epochs)}
-        batches = copy.copy(self.loaders.train)
-        samples = round(len(batches.targets) * entry.epochs / chosen["epochs"])
-        batches.targets = batches.targets[:samples]
-        variant = chosen.pop("variant")
+    def compressed(self, entry, macs, seed, seconds):
+        """The model, and the trainer that made it."""
         settings = CompressSettings(
-            **chosen,
+            **entry.settings,
+            epochs=self.case.epochs,
             seed=seed,
             budget=Budget(macs=macs),
-            distil=distil,
             multiple=1,
             safeguards=False,  # both sides take the steps that were tuned for them
         )
-        arguments = self.dense(seed), batches, settings, self.hardware
-        with self._sharing_lessons(seed), reusing_memory():
-            began = time.process_time()
-            if variant == OURS:
-                model = Compression(*arguments).run(Observer()).model
-            else:
-                model = Peer(*arguments, variant).run()
-        outcome = {"seconds": time.process_time() - began, **self.figures(model)}
-        shown = f"{outcome['macs']} MACs, validation loss {outcome['validation_loss']:.4f}"
-        shown += f", {outcome['seconds']:.1f} CPU seconds"
-        print(entry, f"{macs=} {distil=} {seed=}:", shown, file=sys.stderr, flush=True)
+        arguments = self.dense, self.loaders.train, settings, self.hardware
+        with self._sharing_lessons, reusing_memory():
+            watch = Stopwatch(self.now, seconds)
+            if entry.variant != OURS:
+                peer = Peer(*arguments, entry.variant, watch)
+                return peer.run(), peer.trainer
+            timed = partial(TimedTrainer, watch=watch)
+            with mock.patch("bayesnas.compress.reduction.Trainer", timed):
+                ours = Compression(*arguments)
+                return ours.run(Observer()).model, ours.trainer
+
+    def _trial(self, entry, macs, seed):
+        model, trainer = self.compressed(entry, macs, seed, self.case.seconds)
+        seconds = trainer.watch.elapsed
+        outcome = replace(self.outcome(model), seconds=seconds, steps=trainer.taken)
+        shown = f"{outcome.macs} MACs, validation loss {outcome.validation_loss:.4f}"
+        shown += f", {outcome.steps} steps, {seconds:.2f} s"
+        print(entry, f"{macs=} {seed=}:", shown, file=sys.stderr, flush=True)
         return outcome
 
-    def _sharing_lessons(self, seed):
+    @cached_property
+    def _sharing_lessons(self):
         """Without augmentation, all trials read the same outputs of the teacher, made untimed."""
         if self.loaders.train.augmentation != Augmentation():
             return nullcontext()
-        if seed not in self._lessons:
-            dense = self.dense(seed).eval()
-            self._lessons[seed] = Distillation(dense, dense, Task(), self.loaders.train, 1)._lessons
-        return mock.patch.object(Distillation, "_lessons", self._lessons[seed])
+        lessons = Distillation(self.dense, self.dense, Task(), self.loaders.train, 1)._lessons
+        return mock.patch.object(Distillation, "_lessons", lessons)
 
-    def figures(self, model):
-        sizes = {"macs": count_macs(model, self.example), "params": count_params(model)}
-        return sizes | held_out_scores(model, self.loaders)
+    def outcome(self, model):
+        self.hardware.place(model)
+        loss = score(model, self.loaders.validation)["loss"]
+        return Outcome(model, count_macs(model, self.example), loss)
 
-    def tuned(self, entries, macs, seed):
-        """The best of `entries`, improved one setting at a time."""
+    def tuned(self, variants, macs):
+        """The best entry that is found by changing one setting at a time."""
 
+        @cache
         def demerit(entry):
-            outcome = self.trial(entry, macs, DISTIL, seed)
-            return outcome["macs"] > macs, outcome["validation_loss"]
+            try:
+                outcome = self.trial(entry, macs, TUNING_SEED)
+            except UserError as error:  # it diverged
+                print(entry, error, file=sys.stderr)
+                return math.inf
+            fits = outcome.macs <= macs and outcome.seconds <= MOST_OVERTIME * self.case.seconds
+            return outcome.validation_loss if fits else math.inf
 
-        best = min(entries, key=demerit)
-        for name, values in CHOICES.items():
-            best = min((replace(best, **{name: value}) for value in values), key=demerit)
-        return best
+        start = Entry(variants[0], whiten=True, lr=self.case.lr)
+        self.compressed(replace(start, cycles=1), macs, TUNING_SEED, 0)  # lazy imports are untimed
+        best = min((replace(start, variant=variant) for variant in variants), key=demerit)
+        optimisers = (replace(best, whiten=whiten) for whiten in (True, False))
+        best = min((climbed(entry, "lr", demerit) for entry in optimisers), key=demerit)
+        best = climbed(best, "cycles", demerit)
+        best = climbed(best, "finetune", demerit) if best.cycles > 1 else best
+        reads_samples = "L2" not in best.variant
+        return climbed(best, "curvature_samples", demerit) if reads_samples else best
+
+    def figures(self, side, outcomes):
+        errors = [100 * (1 - score(x.model, self.loaders.test)["accuracy"]) for x in outcomes]
+        figures = {
+            "MACs": round(statistics.mean(x.macs for x in outcomes)),
+            "params": round(statistics.mean(count_params(x.model) for x in outcomes)),
+            "error %": statistics.mean(errors),
+            "seeds": " ".join(f"{error:.2f}" for error in errors),
+        }
+        if outcomes[0].seconds:
+            figures["steps"] = round(statistics.mean(x.steps for x in outcomes))
+            figures["seconds"] = statistics.mean(x.seconds for x in outcomes)
+        return {f"{side} {name}": value for name, value in figures.items()}
+
+
+def climbed(entry, name, demerit):
+    """Goes up the ladder of one setting while that helps, and else down."""
+    ladder = LADDERS[name]
+    start, best = ladder.index(getattr(entry, name)), entry
+    for values in ladder[start + 1 :], ladder[:start][::-1]:
+        for value in values:
+            other = replace(entry, **{name: value})
+            if demerit(other) >= demerit(best) and demerit(best) < math.inf:
+                break
+            best = min(best, other, key=demerit)
+        if best != entry:
+            break
+    return best
 
 
 def run(device, name="lenet5", seeds=(0, 1, 2), weights=None):
     case = CASES[name]
-    contest = Contest(case, device, weights)
-    dense = count_macs(contest.dense(seeds[0]), contest.example)
-    budgets = [round(share * dense) for share in case.budgets]
-    tuned = partial(contest.tuned, macs=budgets[len(budgets) // 2], seed=seeds[0])
-    peer = tuned([Entry(variant, case.epochs, whiten=False) for variant in VARIANTS])
-    ours = tuned([Entry(OURS, case.epochs, whiten=True)])
-    others = {
-        "plain": replace(peer, variant=OURS),
-        "brief": replace(ours, epochs=BRIEF_SHARE * case.epochs, cycles=BRIEF_CYCLES),
-    }
-    dense_figures = _figures("dense", [contest.figures(contest.dense(seed)) for seed in seeds])
-    yield dense_figures | {"peer": str(peer), "ours": str(ours)}
-    for distil in (DISTIL, 0):
-        for macs in budgets:
-            theirs = [contest.trial(peer, macs, distil, seed) for seed in seeds]
-            row = {"budget": macs, "distil": distil, **_figures("peer", theirs)}
-            for side, entry in ({"our": ours} | (others if distil else {})).items():
-                outcomes = [
-                    contest.trial(entry, min(macs, their["macs"]), distil, seed)
-                    for their, seed in zip(theirs, seeds, strict=True)
-                ]
-                row |= _figures(side, outcomes)
-            yield row | {"ok": row["our error %"] < row["peer error %"]}
-
-
-def _figures(side, outcomes):
-    errors = [100 * (1 - outcome["test_accuracy"]) for outcome in outcomes]
-    seconds = [outcome["seconds"] for outcome in outcomes if "seconds" in outcome]
-    return {
-        f"{side} MACs": round(statistics.mean(outcome["macs"] for outcome in outcomes)),
-        f"{side} params": round(statistics.mean(outcome["params"] for outcome in outcomes)),
-        f"{side} error %": statistics.mean(errors),
-        f"{side} seeds": " ".join(f"{error:.2f}" for error in errors),
-    } | ({f"{side} CPU s": statistics.mean(seconds)} if seconds else {})
+    contest = Contest(case, device, weights and Path(weights, f"{name}.safetensors"))
+    dense = contest.outcome(contest.dense)
+    budgets = [round(share * dense.macs) for share in case.budgets]
+    peer, ours = (contest.tuned(side, budgets[len(budgets) // 2]) for side in (VARIANTS, [OURS]))
+    yield contest.figures("dense", [dense]) | {"peer": str(peer), "ours": str(ours)}
+    limits, larger_error = dict.fromkeys(seeds, math.inf), None
+    for macs in budgets:
+        theirs, own = [], []
+        for seed in seeds:  # in turns, so that a busy machine slows both alike
+            theirs.append(their := contest.trial(peer, macs, seed))
+            own.append(contest.trial(ours, min(macs, their.macs, limits[seed]), seed))
+            if case.at_half:
+                limits[seed] = their.macs // 2
+        row = {"budget": macs} | contest.figures("peer", theirs) | contest.figures("our", own)
+        in_time = row["our seconds"] <= MOST_OVERTIME * case.seconds
+        row["ok"] = in_time and row["our error %"] < row["peer error %"]
+        if case.at_half and larger_error is not None:
+            row["matches at half"] = row["our error %"] <= larger_error
+            row["ok"] &= row["matches at half"]
+        larger_error = row["peer error %"]
+        yield row
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
-    parser.add_argument("--weights", help="dense weights, with {seed} in the path; else trained")
+    parser.add_argument("--weights", help="a folder that keeps the dense weights between runs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--json", action="store_true")
