@@ -9,7 +9,6 @@ from torch import Tensor
 from bayesnas.kernels.backend import uses_triton
 from bayesnas.kernels.branch import Branch, Step
 from bayesnas.kernels.dispatch import is_traced, uses_numba
-from bayesnas.kernels.fused_sum import fused_sum
 
 
 def gated_sum(branches: Sequence[Branch], gates: Tensor | None = None) -> Tensor:
@@ -26,9 +25,9 @@ def gated_sum(branches: Sequence[Branch], gates: Tensor | None = None) -> Tensor
 
         return node_sum(_convolve(branches, but=is_separable), gates)
     if uses_numba(first):
-        from bayesnas.kernels.cpu import sums
+        from bayesnas.kernels.cpu.fused_sum import fused_sum
 
-        return fused_sum(sums, branches, gates)
+        return fused_sum(branches, gates)
     return plain_gated_sum(branches, gates)
 
 

@@ -19,7 +19,7 @@ from bayesnas.models.cells import FoundNetwork
 from bayesnas.runs.drawing import draw_cells
 from bayesnas.settings import from_keywords
 from bayesnas.task import Batch, Batches, Figures, task_for
-from bayesnas.task.batch import check_batches
+from bayesnas.task.batch import check_batches, tensors_in
 from bayesnas.train.block_training import BlockTraining, with_block_recipe
 from bayesnas.train.epochs import resume, train_epochs
 from bayesnas.train.settings import TrainSettings
@@ -44,13 +44,20 @@ def build(source: Architecture | BlockArchitecture | str | Path) -> FoundNetwork
 def train(
     architecture: Architecture | BlockArchitecture, batches: Batches, **keywords: Any
 ) -> TrainResult:
-    """Build and train the network. The keywords are the fields of `TrainSettings`."""
+    """Build and train the network. The keywords are the fields of `TrainSettings`.
+
+    It comes back on the device of the batches.
+    """
     settings = from_keywords(TrainSettings, keywords)
     with Hardware(settings).isolated() as hardware:
         if isinstance(architecture, Architecture):
-            return CellTraining(architecture, batches, settings, hardware).run(Observer())
-        training = BlockTraining(architecture, batches, with_block_recipe(settings), hardware)
-        return TrainResult(training.run(Observer()), **architecture.sizes())
+            result = CellTraining(architecture, batches, settings, hardware).run(Observer())
+        else:
+            training = BlockTraining(architecture, batches, with_block_recipe(settings), hardware)
+            result = TrainResult(training.run(Observer()), **architecture.sizes())
+        if hardware.on_gpu:
+            result.model.to(tensors_in(next(iter(batches)))[0].device)
+        return result
 
 
 class CellTraining:

@@ -1,6 +1,6 @@
 """The four passes of normalise-gate-sum, on float32 channels-last images.
 
-`bayesnas.kernels.cuda.sums` has the same four functions; `gated_sum` defines what they add up to.
+`gated_sum` defines what they add up to.
 """
 
 from collections.abc import Sequence

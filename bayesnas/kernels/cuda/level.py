@@ -13,10 +13,11 @@ from bayesnas.kernels.cuda.images import Images, launcher, table, tile_count
 
 
 def is_separable(branch: Branch) -> bool:
-    """Whether each step has both convolutions and keeps the channels, and only the first halves."""
+    """Whether each step has all its parts and keeps the channels, and only the first halves."""
     channels = branch.input.shape[1]
     return bool(branch.steps) and all(
-        step.depthwise is not None
+        step.relu
+        and step.depthwise is not None
         and step.pointwise is not None
         and step.depthwise.groups == step.pointwise.in_channels == channels
         and step.pointwise.out_channels == channels

@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from bayesnas.kernels.branch import Branch, Step
 from bayesnas.kernels.dispatch import uses_numba
-from bayesnas.kernels.fused_sum import fused_sum
 from bayesnas.models.blocks.design import (
     BlockArchitecture,
     BlockDesign,
@@ -44,16 +43,16 @@ class BlockBranch(nn.Module):
         return x
 
     def _fused(self, x: Tensor) -> Tensor:
-        from bayesnas.kernels.cpu import sums
+        from bayesnas.kernels.cpu.fused_sum import fused_sum
 
         x = x.unsqueeze(2) if self.axes == 1 else x
         for dense, run in groupby(range(len(self._roles)), lambda i: self._roles[i] is None):
             if dense:
                 for index in run:
                     x = _convolved(self.layers[index], x.relu() if index else x)
-                    x = fused_sum(sums, [Branch(x, (Step(self.norms[index]),))], None)
+                    x = fused_sum([Branch(x, (Step(self.norms[index]),))], None)
             else:
-                x = fused_sum(sums, [Branch(x, tuple(map(self._step, run)))], None)
+                x = fused_sum([Branch(x, tuple(map(self._step, run)))], None)
         return x.squeeze(2) if self.axes == 1 else x
 
     def _step(self, index: int) -> Step:

@@ -1,14 +1,13 @@
-"""The forward and backward pass of `gated_sum`, over either set of kernels.
+"""The forward and backward pass of `gated_sum` on a CPU.
 
 No branch is ever normalised in memory: its norm and gate become one weight for each image and
-channel. On the CPU the branches' convolutions run here too, so that a norm between two of them
-is applied as the second reads its input, and its gradient as the first reads its own.
+channel. The branches' convolutions run here too, so that a norm between two of them is
+applied as the second reads its input, and its gradient as the first reads its own.
 """
 
 from collections.abc import Sequence
 from functools import reduce
 from itertools import islice
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,10 +15,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from bayesnas.kernels.branch import Branch, Step, check_shapes
+from bayesnas.kernels.cpu import sums
+from bayesnas.kernels.cpu.chain import Chain
 from bayesnas.kernels.norms import normalisers, uses_batch
 
 
-def fused_sum(kernels: ModuleType, branches: Sequence[Branch], gates: Tensor | None) -> Tensor:
+def fused_sum(branches: Sequence[Branch], gates: Tensor | None) -> Tensor:
     dtype = reduce(torch.promote_types, {branch.input.dtype for branch in branches})
     inputs = {id(branch.input): branch.input for branch in branches}
     slots = {key: slot for slot, key in enumerate(inputs)}
@@ -27,14 +28,13 @@ def fused_sum(kernels: ModuleType, branches: Sequence[Branch], gates: Tensor | N
     images = [x.to(dtype).contiguous(memory_format=torch.channels_last) for x in inputs.values()]
     weights = [w for branch in branches for step in branch.steps for w in step.weights()]
     gates = images[0].new_ones(1, len(branches)) if gates is None else gates
-    return _FusedSum.apply(kernels, plan, gates.float(), *images, *weights)
+    return _FusedSum.apply(plan, gates.float(), *images, *weights)
 
 
 class _FusedSum(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        kernels: ModuleType,
         plan: list[tuple[int, tuple[Step, ...]]],
         gates: Tensor,
         *tensors: Tensor,
@@ -43,8 +43,6 @@ class _FusedSum(torch.autograd.Function):
         traces, moments, ctx.chains = [], {}, {}
         for k, branch in enumerate(branches):
             if branch.convolves:
-                from bayesnas.kernels.cpu.chain import Chain
-
                 ctx.chains[k] = Chain(branch.steps)
                 trace, moments[k] = ctx.chains[k].forward(branch.input)
             else:
@@ -55,31 +53,31 @@ class _FusedSum(torch.autograd.Function):
 
         measured = [k for k, branch in enumerate(branches) if uses_batch(branch.norm)]
         if missing := [k for k in measured if k not in moments]:
-            moments.update(zip(missing, kernels.moments([terms[k] for k in missing]), strict=True))
+            moments.update(zip(missing, sums.moments([terms[k] for k in missing]), strict=True))
         norms = normalisers([b.norm for b in branches], [moments[k] for k in measured], terms[0])
         factors = gates.T.expand(-1, len(terms[0]))[:, :, None]
         weights = (factors * norms.scale[:, None]).contiguous()
         bias = (factors * norms.shift[:, None]).sum(0).contiguous()
 
-        ctx.kernels, ctx.plan, ctx.norms, ctx.weights = kernels, plan, norms, weights
+        ctx.plan, ctx.norms, ctx.weights = plan, norms, weights
         ctx.lengths = [len(trace) for trace in traces]
         # The weights are saved only so that autograd notices if one is changed in place.
         ctx.save_for_backward(gates, *(y for trace in traces for y in trace), *tensors)
-        return kernels.weighted_sum(terms, weights, bias)
+        return sums.weighted_sum(terms, weights, bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        kernels, plan, norms, weights = ctx.kernels, ctx.plan, ctx.norms, ctx.weights
+        plan, norms, weights = ctx.plan, ctx.norms, ctx.weights
         saved = iter(ctx.saved_tensors)
         gates = next(saved)
         traces = [list(islice(saved, length)) for length in ctx.lengths]
         terms = [trace[-1] for trace in traces]
         grad = grad.contiguous(memory_format=torch.channels_last)
 
-        dots = kernels.dots(grad, terms, norms.mean)
+        dots = sums.dots(grad, terms, norms.mean)
         gate_grad = None
-        if ctx.needs_input_grad[2]:
+        if ctx.needs_input_grad[1]:
             parts = torch.stack([norms.bias, norms.scale], dim=1)[:, None]
             gate_grad = (dots * parts).sum((2, 3)).T.sum_to_size(gates.shape)
         *norm_grads, lines = norms.backward((dots * gates.T[:, :, None, None]).sum(1))
@@ -87,12 +85,12 @@ class _FusedSum(torch.autograd.Function):
         input_grads: list[Any] = [None] * (1 + max(slot for slot, _ in plan))
         if direct := [k for k in range(len(plan)) if k not in ctx.chains]:
             rows = slice(None) if len(direct) == len(plan) else direct
-            grads = kernels.term_grads(grad, [terms[k] for k in direct], weights[rows], lines[rows])
+            grads = sums.term_grads(grad, [terms[k] for k in direct], weights[rows], lines[rows])
             for k, new in zip(direct, grads, strict=True):
                 old = input_grads[plan[k][0]]
                 input_grads[plan[k][0]] = new if old is None else old.add_(new)
 
-        with_weights = any(ctx.needs_input_grad[3 + len(input_grads) :])
+        with_weights = any(ctx.needs_input_grad[2 + len(input_grads) :])
         weight_grads: list[Tensor | None] = []
         for k, (slot, steps) in enumerate(plan):
             if k in ctx.chains:
@@ -102,4 +100,4 @@ class _FusedSum(torch.autograd.Function):
                 weight_grads += inner
             if steps and steps[-1].affine:
                 weight_grads += [grads[k].clone() for grads in norm_grads]
-        return None, None, gate_grad, *input_grads, *weight_grads
+        return None, gate_grad, *input_grads, *weight_grads
