@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bayesnas.devices import sent
 from bayesnas.graph.recurrent_steps import recur
 from bayesnas.modules import named_tensors
 from bayesnas.operators.intercept import Intercepting, changing_outputs
@@ -34,7 +35,7 @@ class Gating:
         self._sizes = [len(site.units) for site in sites.layers.values()]
         # A feature is gated by its channel too.
         indices = np.stack([units, coupling.parents[units]]) % (coupling.count + 1)
-        self._index = torch.from_numpy(indices).to(next(iter(tensors.values())).device)
+        self._index = sent(torch.from_numpy(indices), next(iter(tensors.values())).device)
 
     def columns(self, gates: Tensor) -> dict[str, Tensor]:
         """The factor on each weight's columns, for each sample."""

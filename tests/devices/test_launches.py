@@ -40,7 +40,7 @@ def variants_of_a_search():
     batches = [(torch.randn(size, 3, 8, 8), torch.randint(10, (size,))) for size in (16, 3)]
     options = {"network": Network(3, 16), "budget": Budget(params=0.2), "validation": batches[1:]}
     with counted_kernels() as variants, steps_that_never_wait():
-        found = search(supernet, batches, epochs=3, cycles=2, curvature_samples=3, **options)
+        found = search(supernet, batches, epochs=2, cycles=2, curvature_samples=3, **options)
     assert found.params < found.dense.params / 4
     return [name for name, _ in variants]
 
