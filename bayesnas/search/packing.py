@@ -11,7 +11,8 @@ from bayesnas.bayes.knapsack import Decision, best_selection
 from bayesnas.bayes.priors import Prior
 from bayesnas.bayes.quota import Quota
 
-MERIT_POWER = 1.0
+# Among candidates that train together, the small ones learn first and take most of the curvature.
+SIZE_POWER = 2
 
 
 class Packing:
@@ -25,16 +26,19 @@ class Packing:
 
     def __call__(self, curvature: Tensor) -> Tensor | None:
         """Of the groups that are alive."""
-        alive, merits = self._prior.alive, (curvature.double() ** MERIT_POWER).numpy()
+        alive, merits = self._prior.alive, curvature.double().numpy().copy()
         decisions = [
             d._replace(options=[o for o in d.options if alive[o]]) for d in self._decisions
         ]
+        costs, room = self._costs()
+        sizes = (costs / [limit.target for limit in self._limits]).sum(1)
+        for own in (decision.options for decision in self._decisions):
+            merits[own] *= (1 + sizes[own] / (sizes[own].mean() or 1)) ** SIZE_POWER
         for decision in decisions:
             # An option's merit already covers what lies in it, so that can only fall short.
             if decision.parent is not None and decision.options:
                 own = np.sort(merits[decision.options])[::-1]
                 merits[decision.parent] -= own[: decision.most].sum()
-        costs, room = self._costs()
         pools = np.equal.outer(
             self._quota.pool[: self._count].numpy(), range(len(self._quota.most))
         )
