@@ -66,7 +66,10 @@ class Architecture:
         return replace(self, cells=cells)
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "space": self.space, **asdict(self)}, indent=2) + "\n"
+        fields = asdict(self)
+        if not self.network.last_norm:  # stored runs are known by the text without it
+            del fields["network"]["last_norm"]
+        return json.dumps({"format": FORMAT, "space": self.space, **fields}, indent=2) + "\n"
 
     def to_genotype(self) -> str:
         if self.space != "darts":
@@ -141,4 +144,5 @@ def _layout(data: Any) -> Layout:
         counted(data, "network.", "cells", 3, MAX_CELLS),
         counted(data, "network.", "channels", 4, MAX_CHANNELS),
         stem,
+        bool(optional(data, "network.", "last_norm", bool)),
     )

@@ -23,6 +23,7 @@ class Layout:
     cells: int = 20
     channels: int = 36
     stem: str = "small"
+    last_norm: bool = False  # whether a norm without parameters and a ReLU end a DARTS network
 
 
 Cells = Mapping[str, tuple[Link, ...]]  # each kind of cell's links, in order of target

@@ -16,7 +16,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 Values = dict[str, Any]  # by dotted key
 
 # What a run did before a setting existed, where that is not what the setting's default does.
-BEFORE: Values = {"whiten": False, "safeguards": False, "dataset.revision": 1}
+BEFORE: Values = {"whiten": False, "safeguards": False, "last_norm": False, "dataset.revision": 1}
 # A run may resume with other values for these.
 _INCIDENTAL = {
     "out",

@@ -71,7 +71,8 @@ class CellTraining:
         check_batches(batches)
         # Nothing in them is left open from here on.
         self.settings: Any = settings.following(architecture.recipe(), architecture.dataset)
-        layout = replace(architecture.network, **settings.network.given())
+        last_norm = settings.last_norm and architecture.space == "darts"
+        layout = replace(architecture.network, **settings.network.given(), last_norm=last_norm)
         self.architecture = replace(architecture, network=layout)
         hardware.seed(settings.seed)
         self.model = FoundNetwork(self.architecture, auxiliary=bool(self.settings.auxiliary))

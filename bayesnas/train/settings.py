@@ -26,6 +26,7 @@ class TrainSettings(Training):
         None, "the chance of dropping a path, at the end", least=0, below=1
     )
     auxiliary: float | None = setting(None, "the weight of the auxiliary head's loss", least=0)
+    last_norm: bool = setting(True, "end a DARTS network with a norm that has no parameters")
     smoothing: float | None = setting(None, "label smoothing", least=0, below=1)
 
     def following(self, of_space: dict[str, Any], dataset: str | None) -> Self:

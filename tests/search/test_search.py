@@ -165,6 +165,15 @@ def test_measuring_does_not_disturb_a_loader_with_one_iterator(digits):
     torch.testing.assert_close(*(run.model.state_dict() for run in runs), rtol=0, atol=0)
 
 
+def test_a_found_cell_trains_steadily_at_a_high_rate_with_the_published_parameters(digits):
+    architecture = darts_v2(Layout((1, 8, 8), 10, cells=3, channels=16))
+    loader, options = TrainingLoader(digits, 64), {"lr": 0.1, "auxiliary": 0, "drop_path": 0}
+    trained = train(architecture, loader, epochs=2, **options)
+    ((inputs, targets),) = Loader(digits, digits.test, 10_000)
+    assert torch.nn.functional.cross_entropy(trained.model(inputs), targets) < 0.3
+    assert trained.params == counted(architecture)["params"]
+
+
 def test_a_last_batch_of_one_sample_trains():
     loader = DataLoader(TensorDataset(torch.randn(5, 1, 8, 8), torch.arange(5)), 4)
     model = train(darts_v2(Layout((1, 8, 8), 5, cells=3, channels=4)), loader, epochs=1).model

@@ -35,7 +35,7 @@ from tools.benchmarks.timing import median_seconds
 EPOCHS, SEEDS = 3, range(3)
 LEAD_OVER_HAND, LEAD_OVER_RANDOM, MOST_TRAININGS, LEAST_SPEED = 1, 2, 3, 2
 # The data, the MACs and the epochs; then the test score that is to be reached.
-OTHER_DATA = [("mnist", 78_000, 12, "accuracy", 0.992), ("ecg", 5e6, 12, "f1", 0.77)]
+OTHER_DATA = [("mnist", 78_000, 8, "accuracy", 0.992), ("ecg", 5e6, 8, "f1", 0.77)]
 LONG = "cifar10", 12.5e6 / 4, 30, "accuracy", 0.85
 
 

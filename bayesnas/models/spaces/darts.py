@@ -113,6 +113,10 @@ class Stack(Body):
             older, self.width, after_reduction = self.width, cell.width, reduces
             if reduces:
                 self.auxiliary_width = cell.width
+        # Pools and identities add up to features with a large mean, on which SGD overshoots.
+        self.last = nn.Sequential()
+        if layout.last_norm:
+            self.last.extend([nn.BatchNorm2d(self.width, affine=False), nn.ReLU()])
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         older = self.stem(x)
@@ -120,4 +124,4 @@ class Stack(Body):
         for index, cell in enumerate(self.cells):
             older, newer = newer, cell(older, newer)
             tapped = newer if index == self.reductions[1] else tapped
-        return newer, tapped
+        return self.last(newer), tapped
