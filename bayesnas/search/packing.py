@@ -37,8 +37,7 @@ class Packing:
         for decision in decisions:
             # An option's merit already covers what lies in it, so that can only fall short.
             if decision.parent is not None and decision.options:
-                own = np.sort(merits[decision.options])[::-1]
-                merits[decision.parent] -= own[: decision.most].sum()
+                merits[decision.parent] -= np.sort(merits[decision.options])[-decision.most :].sum()
         pools = np.equal.outer(
             self._quota.pool[: self._count].numpy(), range(len(self._quota.most))
         )
