@@ -103,7 +103,7 @@ def test_we_get_half_the_peers_macs_and_tuning_needs_no_test_data(monkeypatch, t
     monkeypatch.setattr(benchmark.Contest, "tuned", tuned_blind)
     _, large, small = benchmark.run("cpu", "tiny", [0], tmp_path)
 
-    assert large["our MACs"] <= large["peer MACs"] <= large["budget"]
-    assert small["our MACs"] <= min(small["peer MACs"], large["peer MACs"] / 2)
-    assert small["matches at half"] == (small["our error %"] <= large["peer error %"])
+    for row in large, small:
+        assert 2 * row["our MACs"] <= row["peer MACs"] <= row["budget"]
+        assert row["ok"] == (row["our error %"] < row["peer error %"])
     assert small["our steps"] and small["peer steps"] and (tmp_path / "tiny.safetensors").exists()

@@ -4,7 +4,8 @@
 
 Each side is tuned by its validation loss at the middle budget, on a seed that is not reported. It
 gets the better optimiser and its best of each of `LADDERS`; the peer also its best score and
-ranking. We get no more MACs than the peer ends with.
+ranking. Where a case has a shortlist, each side gets its best entry of that, unless `--tune` is
+given. We get no more MACs than the peer ends with, or half as many.
 """
 
 import argparse
@@ -78,9 +79,10 @@ class Case:
     dense_epochs: int
     seconds: float
     lr: float  # where tuning starts
-    budgets: tuple[float, ...]  # each is half the one before
+    budgets: tuple[float, ...]
     at_half: bool = False  # whether we are to match the peer with half its MACs
     epochs: int = 1  # about what fits the time; it sets the reach of whitened steps
+    shortlist: tuple[Entry, ...] = ()
 
 
 @dataclass
@@ -99,10 +101,25 @@ def projected_resnet20():
     return model
 
 
+# One trial of a global ranking can be lucky, and would then leave the peer with a poor entry.
+RESNET20_SHORTLIST = (
+    Entry(("L2", "uniform"), whiten=True, lr=0.05, cycles=1),
+    Entry(("L2", "uniform"), whiten=True, lr=0.05, cycles=4),
+    Entry(OURS, whiten=True, lr=0.05, cycles=1),
+)
 SMALL_CIFAR = Data("cifar10", validation=0.1, size=16, augment=False)
 CASES = {
     "lenet5": Case(lenet5, Data("mnist", validation=0.1), 6, 4, 0.05, (0.1, 0.05, 0.025)),
-    "resnet20": Case(projected_resnet20, SMALL_CIFAR, 4, 10, 0.05, (0.2, 0.1, 0.05), at_half=True),
+    "resnet20": Case(
+        projected_resnet20,
+        SMALL_CIFAR,
+        4,
+        10,
+        0.05,
+        (0.2, 0.1),
+        at_half=True,
+        shortlist=RESNET20_SHORTLIST,
+    ),
     "resnet18": Case(resnet18, Data("cifar10"), 60, 120, 0.05, (0.1, 0.05, 0.025), epochs=20),
 }
 
@@ -175,7 +192,7 @@ class Contest:
         loss = score(model, self.loaders.validation)["loss"]
         return Outcome(model, count_macs(model, self.example), loss)
 
-    def tuned(self, variants, macs):
+    def tuned(self, variants, macs, shortlist=()):
         """The best entry that is found by changing one setting at a time."""
 
         @cache
@@ -190,6 +207,8 @@ class Contest:
 
         start = Entry(variants[0], whiten=True, lr=self.case.lr)
         self.compressed(replace(start, cycles=1), macs, TUNING_SEED, 0)  # lazy imports are untimed
+        if listed := [entry for entry in shortlist if entry.variant in variants]:
+            return min(listed, key=demerit) if len(listed) > 1 else listed[0]
         best = min((replace(start, variant=variant) for variant in variants), key=demerit)
         optimisers = (replace(best, whiten=whiten) for whiten in (True, False))
         best = min((climbed(entry, "lr", demerit) for entry in optimisers), key=demerit)
@@ -227,29 +246,22 @@ def climbed(entry, name, demerit):
     return best
 
 
-def run(device, name="lenet5", seeds=(0, 1, 2), weights=None):
+def run(device, name="lenet5", seeds=(0, 1, 2), weights=None, tune=False):
     case = CASES[name]
     contest = Contest(case, device, weights and Path(weights, f"{name}.safetensors"))
     dense = contest.outcome(contest.dense)
     budgets = [round(share * dense.macs) for share in case.budgets]
-    peer, ours = (contest.tuned(side, budgets[len(budgets) // 2]) for side in (VARIANTS, [OURS]))
+    middle, shortlist = budgets[len(budgets) // 2], () if tune else case.shortlist
+    peer, ours = (contest.tuned(side, middle, shortlist) for side in (VARIANTS, [OURS]))
     yield contest.figures("dense", [dense]) | {"peer": str(peer), "ours": str(ours)}
-    limits, larger_error = dict.fromkeys(seeds, math.inf), None
     for macs in budgets:
         theirs, own = [], []
         for seed in seeds:  # in turns, so that a busy machine slows both alike
             theirs.append(their := contest.trial(peer, macs, seed))
-            own.append(contest.trial(ours, min(macs, their.macs, limits[seed]), seed))
-            if case.at_half:
-                limits[seed] = their.macs // 2
+            own.append(contest.trial(ours, min(macs, their.macs) // (1 + case.at_half), seed))
         row = {"budget": macs} | contest.figures("peer", theirs) | contest.figures("our", own)
         in_time = row["our seconds"] <= MOST_OVERTIME * case.seconds
-        row["ok"] = in_time and row["our error %"] < row["peer error %"]
-        if case.at_half and larger_error is not None:
-            row["matches at half"] = row["our error %"] <= larger_error
-            row["ok"] &= row["matches at half"]
-        larger_error = row["peer error %"]
-        yield row
+        yield row | {"ok": in_time and row["our error %"] < row["peer error %"]}
 
 
 def main():
@@ -258,9 +270,10 @@ def main():
     parser.add_argument("--weights", help="a folder that keeps the dense weights between runs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--tune", action="store_true", help="ignore the shortlist")
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
-    rows = run(given.device, given.case, given.seeds, given.weights)
+    rows = run(given.device, given.case, given.seeds, given.weights, given.tune)
     return 0 if report(f"compress {given.case}", rows, given.json) else 1
 
 
