@@ -69,6 +69,7 @@ class Case(NamedTuple):
     build: Callable[[], nn.Module]
     data: Data
     samples: int
+    has_peer: bool = True  # the peer leaves the transformer's attention whole, and misses 30%
 
     def loaders(self):
         """A user's, for training and for validation."""
@@ -81,7 +82,7 @@ class Case(NamedTuple):
 
 CASES = {
     "CNN": Case(cnn, Data("cifar10", size=16), 4096),
-    "transformer": Case(Transformer, Data("cifar10", size=16), 4096),
+    "transformer": Case(Transformer, Data("cifar10", size=16), 4096, has_peer=False),
     "MLP": Case(mlp, Data("mnist"), 16384),
 }
 
@@ -160,7 +161,7 @@ def rows(name, device):
             "over dense": ratio,
             "over dense in our loop": seconds / (epochs * own_epoch),
         }
-        if epochs == min(MOST_TIME):  # where our measuring weighs most
+        if CASES[name].has_peer and epochs == min(MOST_TIME):  # where our measuring weighs most
             peer, peer_seconds = peer_run(model, batches, round(SHARE * macs), epochs, device)
             row |= {
                 "peer MACs": count_macs(peer, example) / macs,

@@ -47,8 +47,6 @@ class Peer:
             iterative_pruning_ratio_scheduler=_fine_steps,
             ignored_layers=modules[-1:],
             round_to=settings.multiple if (settings.multiple or 1) > 1 else None,
-            num_heads={x: x.num_heads for x in modules if isinstance(x, nn.MultiheadAttention)},
-            unwrapped_parameters=[(x, x.dim() - 1) for x in self.model.parameters(recurse=False)],
         )
         self._teacher, self._descent = copy.deepcopy(model).eval(), None
         hardware.place(self._teacher)
