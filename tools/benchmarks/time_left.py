@@ -75,7 +75,7 @@ def run(device):
         shown.return_value.__enter__.return_value = watching = Watching(now)
         with (
             mock.patch("bayesnas.compress.pipeline.showing_progress", shown),
-            mock.patch("bayesnas.search.pipeline.showing_progress", shown),
+            mock.patch("bayesnas.search.function.showing_progress", shown),
             mock.patch("bayesnas.compress.outlook.time", SimpleNamespace(perf_counter=now)),
         ):
             start(device=device)
