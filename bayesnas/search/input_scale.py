@@ -20,7 +20,7 @@ def match_inputs(model: nn.Module, task: Task, batch: Batch, guard: StepGuard) -
     sizes: dict[Tensor, float] = {}
 
     def note(layer: Any, args: tuple[Any, ...]) -> None:
-        weight = layer.weight_ih_l0 if isinstance(layer, nn.RNNBase) else layer.weight
+        weight: Any = layer.weight_ih_l0 if isinstance(layer, nn.RNNBase) else layer.weight
         raw = args and isinstance(args[0], Tensor) and not args[0].requires_grad
         if raw and weight.requires_grad and weight.is_leaf and _is_new(layer, weight):
             sizes[weight] = float(args[0].float().square().mean().sqrt())

@@ -24,8 +24,8 @@ def summarise_blocks(folder: RunFolder, result: Result) -> Summary:
         verdict.append(f"The {kept} network is the result; the other is in {folder.path / RIVAL}.")
     verdict.append(f"Size: {result['params']:,} parameters, {result['macs']:,} MACs.")
     facts = {name: result[key] for key, name in ERRORS.items() if key in result}
-    dense = f"bayesnas.train.build({str(folder.path)!r})"
-    summary = Summary(facts, usage(folder, result, dense), verdict=verdict)
+    uses = usage(folder, result, f"build({str(folder.path)!r})")
+    summary = Summary(facts, f"{uses}  # from bayesnas.train import build", verdict=verdict)
     summary.tables["figures"] = _figures(networks, main, result["timed_shape"])
     rows = [line.split(" -> ") for line in result["blocks"]]
     summary.tables["blocks"] = [["the sum of", "gives"], *rows]
