@@ -22,6 +22,7 @@ CELL = ROOT / "search/cifar10-darts/architecture.json"
 OTHER_NAMES = {
     r"dataset=cifar10\b": "dataset=digits",
     "model=(resnet18|lenet5)": "model=lenet300 dataset=digits",
+    '"resnet18.a1_in1k", pretrained=True': '"test_resnet"',
     "model.name=resnet50.a1_in1k": "model.name=test_resnet model.pretrained=false",
     r"dataset=imagenet( dataset.path=\w+)?": "dataset=imagenet dataset.path=imagenet dataset.size=72",
 }

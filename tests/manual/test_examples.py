@@ -33,8 +33,6 @@ SMALLER = {
 
 
 def run_line(line):
-    for pattern, other in OTHER_NAMES.items():
-        line = re.sub(pattern, other, line)
     _, _, module, *arguments = shlex.split(line, comments=True)
     provide(argument.partition("=")[2] for argument in arguments)
     smaller = next(x for start, x in SMALLER.items() if re.search(f"bayesnas.{start}", line))
@@ -51,8 +49,10 @@ def run_line(line):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    names = {}
-    for language, code in BLOCK.findall(page.read_text("utf-8")):
+    names, text = {}, page.read_text("utf-8")
+    for pattern, other in OTHER_NAMES.items():
+        text = re.sub(pattern, other, text)
+    for language, code in BLOCK.findall(text):
         if language == "python":
             provide(re.findall(r'"(.+?)"', code))
             exec(code, names)
