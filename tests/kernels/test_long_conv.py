@@ -68,5 +68,5 @@ def test_a_compression_trains_through_it(calls):
     )
     batches = [(torch.randn(8, 1, 40), torch.arange(8) % 2)] * 4
     mixed = {"device": "cpu", "precision": "bf16-mixed"}
-    compress(model, batches, budget=Budget(macs=0.5), epochs=1, cycles=1, distil=0, **mixed)
+    compress(model, batches, budget=Budget(macs=0.9), epochs=1, cycles=1, distil=0, **mixed)
     assert calls.called

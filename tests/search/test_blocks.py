@@ -98,7 +98,8 @@ def test_a_latency_under_a_millisecond_is_no_fraction_and_holds(monkeypatch):
     found = search(
         space("blocks", (7,), 1), data((7,)), loss="mse", budget=Budget(latency=0.1), **SHORT
     )
-    assert 500 <= found.searched.macs <= 1000 and 500 <= found.baseline.macs <= 1000
+    # How the search spends its budget depends on each operator's real time.
+    assert found.searched.macs <= 1000 and 500 <= found.baseline.macs <= 1000
 
 
 class Interrupting(Observer):

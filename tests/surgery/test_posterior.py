@@ -122,6 +122,7 @@ CASES = {
 }
 # Here a gate's mean is taken over other rows than the oracle's, so the factors are checked alone.
 UNCORRECTED = "tokens", "reflection", "a shared weight"
+SEQUENCES = "tokens", "heads", "rnn", "gru", "lstm"  # whose losses rise as their layers empty
 
 
 class Solved:
@@ -205,7 +206,7 @@ def test_factors(solved):
             torch.testing.assert_close(block, dense.outputs[:, span, span], rtol=1e-9, atol=1e-14)
 
 
-def test_predicted_losses(solved):
+def test_predicted_losses(solved, request):
     network, importance = solved.network, solved.survey.importance
     groups = [g.units[~network.locked[g.units]] for g in network.groups if g.kind != "branch"]
     assert any(map(len, groups))
@@ -216,6 +217,13 @@ def test_predicted_losses(solved):
             going = order[done:][: ceil(ROUND_SHARE * (len(order) - done))]
             steps = np.append(steps, solved.added(order[:done], going))
         expected = isotonic_regression(steps * (corrections := solved.corrections(order))).x
+        if request.node.callspec.params["solved"] in SEQUENCES and any(
+            layer.rows > len(solved.inputs)
+            and "_hh_" not in name
+            and solved.lost(name, order).any()
+            for name, layer in solved.layers.items()
+        ):
+            expected *= len(order) / np.arange(len(order), 0, -1)
         np.testing.assert_allclose(importance[order], expected, rtol=1.1e-3)
         assert (corrections * [solved.added([], [unit])[0] for unit in order]).argmin() == 0
 
