@@ -24,7 +24,7 @@ OTHER_NAMES = {
     "model=(resnet18|lenet5)": "model=lenet300 dataset=digits",
     '"resnet18.a1_in1k", pretrained=True': '"test_resnet"',
     "model.name=resnet50.a1_in1k": "model.name=test_resnet model.pretrained=false",
-    r"dataset=imagenet( dataset.path=\w+)?": "dataset=imagenet dataset.path=imagenet dataset.size=72",
+    r"=imagenet( dataset.path=\w+)?(?=\s)": "=imagenet dataset.path=imagenet dataset.size=72",
 }
 """What needs a download, and what runs in its place."""
 

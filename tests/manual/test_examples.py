@@ -12,7 +12,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob(
 BLOCK = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
 SMALLER = {
     "search.* space=blocks": "dataset.limit=256 budget.macs=2e4 epochs=2 cycles=1 calibration=0",
-    "search.* space=tree": "space.cells=3 space.channels=4 dataset=digits dataset.limit=64 cycles=1",
+    "search.* space=tree": "space.cells=3 space.channels=4 dataset=digits dataset.limit=64 "
+    "cycles=1",
     "search": "space.cells=3 space.channels=4 space.nodes=1 dataset.limit=64 epochs=1 cycles=1",
     "train.* arch=(small|tree-run)": "dataset.limit=64 epochs=1 calibration=0",
     "train.* dataset=imagenet": "network.cells=3 network.channels=4 batch_size=8 epochs=1",

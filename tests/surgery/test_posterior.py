@@ -217,12 +217,8 @@ def test_predicted_losses(solved, request):
             going = order[done:][: ceil(ROUND_SHARE * (len(order) - done))]
             steps = np.append(steps, solved.added(order[:done], going))
         expected = isotonic_regression(steps * (corrections := solved.corrections(order))).x
-        if request.node.callspec.params["solved"] in SEQUENCES and any(
-            layer.rows > len(solved.inputs)
-            and "_hh_" not in name
-            and solved.lost(name, order).any()
-            for name, layer in solved.layers.items()
-        ):
+        fed_back = any(solved.lost(name, order).any() for name in solved.layers if "_hh_" in name)
+        if request.node.callspec.params["solved"] in SEQUENCES and not fed_back:  # a last state
             expected *= len(order) / np.arange(len(order), 0, -1)
         np.testing.assert_allclose(importance[order], expected, rtol=1.1e-3)
         assert (corrections * [solved.added([], [unit])[0] for unit in order]).argmin() == 0
