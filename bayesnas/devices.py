@@ -1,6 +1,8 @@
-"""What differs on a device other than the CPU: its random numbers, and copies to it."""
+"""What differs between devices: their random numbers, their precision, and copies to them."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,19 @@ def forked_randomness(device: torch.device, enabled: bool = True) -> AbstractCon
     if device.type in ("cpu", "meta"):
         return torch.random.fork_rng([], enabled)
     return torch.random.fork_rng([device], enabled, device_type=device.type)
+
+
+@contextmanager
+def switched(switches: Sequence[Any], precision: str) -> Iterator[None]:
+    """Set the `fp32_precision` of some of `torch.backends`, and put it back."""
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = precision
+        yield
+    finally:
+        for switch, usual in zip(switches, before, strict=True):
+            switch.fp32_precision = usual
 
 
 def seed_generators(seed: int, device: torch.device) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from bayesnas.deploy.formats import QUANTIZATIONS, check_installed
+from bayesnas.deploy.formats import QUANTIZATIONS, check_onnx_settings
 from bayesnas.errors import UserError
 from bayesnas.settings import Checked, Pruning, setting, with_default
 
@@ -75,10 +75,7 @@ class CompressSettings(Pruning):
         super().__post_init__()
         if not all(0 < size < 1 for size in self.sizes):
             raise UserError(f"sizes={self.sizes} is out of range: give fractions between 0 and 1.")
-        if self.quantize and not self.onnx:
-            raise UserError(f"quantize={self.quantize} is for ONNX: set onnx=true too.")
-        if self.onnx:
-            check_installed()
+        check_onnx_settings(self.onnx, self.quantize)
         if self.lambda_ is not None and self.epochs == 0:
             raise UserError("lambda acts through training: set epochs above 0, or give a budget.")
         if self.prior.given() and self.lambda_ is None:

@@ -25,3 +25,10 @@ def check_format(format: str, quantize: str | None) -> None:
         raise UserError(f"quantize={quantize} is for ONNX: end the file's name in .onnx.")
     if format == "onnx":
         check_installed()
+
+
+def check_onnx_settings(onnx: bool, quantize: str | None) -> None:
+    if quantize and not onnx:
+        raise UserError(f"quantize={quantize} is for ONNX: set onnx=true too.")
+    if onnx:
+        check_installed()

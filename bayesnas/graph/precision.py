@@ -1,10 +1,12 @@
 """PyTorch's switches for how exactly float32 is multiplied."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+from bayesnas.devices import switched
 
 _backends: Any = torch.backends
 
@@ -14,7 +16,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
     """Autocast and TensorFloat-32 round by more than a comparison of networks allows."""
     switches = [_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn]
     with (
-        _switched([] if device.type == "cpu" else switches, "ieee"),
+        switched([] if device.type == "cpu" else switches, "ieee"),
         torch.autocast(device.type, enabled=False),
     ):
         yield
@@ -34,7 +36,7 @@ def readable_switches() -> Iterator[None]:
         for read, switches in readers:
             for precision in ("ieee", "tf32"):
                 if _raises(read):
-                    changes.enter_context(_switched(switches, precision))
+                    changes.enter_context(switched(switches, precision))
         yield
 
 
@@ -44,15 +46,3 @@ def _raises(read: Callable[[], object]) -> bool:
     except RuntimeError:
         return True
     return False
-
-
-@contextmanager
-def _switched(switches: Sequence[Any], precision: str) -> Iterator[None]:
-    before = [switch.fp32_precision for switch in switches]
-    try:
-        for switch in switches:
-            switch.fp32_precision = precision
-        yield
-    finally:
-        for switch, usual in zip(switches, before, strict=True):
-            switch.fp32_precision = usual

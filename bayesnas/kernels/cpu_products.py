@@ -5,11 +5,13 @@ with AMX, so on other processors the result is float32's. A trial says which is 
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
 
 import torch
 from torch import nn
+
+from bayesnas.devices import switched
 
 LEAST_WEIGHTS = 2**16  # for smaller layers, oneDNN's slower call costs more than it saves
 _SWITCHES = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
@@ -23,7 +25,7 @@ def has_large_matrix(model: nn.Module) -> bool:
 def fast_products(wanted: bool = True) -> Iterator[None]:
     """A precision that the user has set stays."""
     if wanted and _SWITCHES.fp32_precision == "none" and _stays_exact():
-        with _allowing_bfloat16():
+        with switched([_SWITCHES], "bf16"):
             yield
     else:
         yield
@@ -32,26 +34,13 @@ def fast_products(wanted: bool = True) -> Iterator[None]:
 @contextmanager
 def plain_products() -> Iterator[None]:
     """oneDNN takes a hundred times as long to add a product into blocks of a matrix's columns."""
-    with _precision("ieee"):
+    with switched([_SWITCHES], "ieee"):
         yield
-
-
-def _allowing_bfloat16() -> AbstractContextManager[None]:
-    return _precision("bf16")
-
-
-@contextmanager
-def _precision(name: str) -> Iterator[None]:
-    before, _SWITCHES.fp32_precision = _SWITCHES.fp32_precision, name
-    try:
-        yield
-    finally:
-        _SWITCHES.fp32_precision = before
 
 
 @cache
 def _stays_exact() -> bool:
     value = 1 + 2**-12  # which bfloat16 rounds to 1
     matrix = torch.full((256, 256), value, dtype=torch.float32, device="cpu")
-    with _allowing_bfloat16(), torch.autocast("cpu", enabled=False):
+    with switched([_SWITCHES], "bf16"), torch.autocast("cpu", enabled=False):
         return bool((matrix @ torch.ones_like(matrix) == 256 * value).all())

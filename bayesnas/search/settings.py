@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from bayesnas.data.settings import Data
-from bayesnas.deploy.formats import QUANTIZATIONS, check_installed
+from bayesnas.deploy.formats import QUANTIZATIONS, check_onnx_settings
 from bayesnas.errors import UserError
 from bayesnas.runs.settings import Command
 from bayesnas.settings import (
@@ -59,10 +59,7 @@ class SearchSettings(Pruning):
         super().__post_init__()
         if self.budget.drop is not None:
             raise UserError("budget.drop is for compress: give a search macs, params or latency.")
-        if self.quantize and not self.onnx:
-            raise UserError(f"quantize={self.quantize} is for ONNX: set onnx=true too.")
-        if self.onnx:
-            check_installed()
+        check_onnx_settings(self.onnx, self.quantize)
 
     def check_for_blocks(self) -> None:
         given = {"lambda": self.lambda_, "network": self.network.given(), "keep": self.keep}

@@ -12,10 +12,11 @@ from torch import nn
 import bayesnas
 from bayesnas.compress import Budget, compress
 from bayesnas.data.stream import cpus_of_a_rank
+from bayesnas.devices import switched
 from bayesnas.engine import hardware, ranks
 from bayesnas.engine.hardware import Hardware
 from bayesnas.errors import Stopped, UserError
-from bayesnas.graph.precision import _switched, readable_switches
+from bayesnas.graph.precision import readable_switches
 from bayesnas.settings import Training
 
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU would work")
@@ -92,7 +93,7 @@ def test_nccl_disconnects_before_the_children_end(error, order):
 
 def test_the_newer_precision_switches_break_nothing(tmp_path):
     switches = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]
-    with _switched(switches[:1], "tf32"), _switched(switches[1:], "ieee"):
+    with switched(switches[:1], "tf32"), switched(switches[1:], "ieee"):
         with readable_switches():
             assert torch.get_float32_matmul_precision() == "highest"  # as Fabric reads it
         bayesnas.export(*small_task(), tmp_path / "model.pt2")
