@@ -13,8 +13,8 @@ class Step(NamedTuple):
     size; `pointwise` is 1x1 at stride 1. Only a branch's sole step may lack a convolution,
     and only its last a norm.
 
-    The CPU kernels also take a step without `pointwise` or without the `relu`, and layers for
-    1-D signals, which they see as images of one row.
+    The CPU kernels also take a step without `pointwise` or without the `relu`, a lone `pointwise`
+    with any odd kernel and stride, and layers for 1-D signals, which they see as images of one row.
     """
 
     norm: nn.BatchNorm2d | None

@@ -17,7 +17,8 @@ from torch.autograd.function import once_differentiable
 from bayesnas.kernels.branch import Branch, Step, check_shapes
 from bayesnas.kernels.cpu import sums
 from bayesnas.kernels.cpu.chain import Chain
-from bayesnas.kernels.norms import normalisers, uses_batch
+from bayesnas.kernels.cpu.normalisers import BIAS, MEAN, SCALE, SHIFT, norm_grads, norm_tables
+from bayesnas.kernels.norms import uses_batch
 
 
 def fused_sum(branches: Sequence[Branch], gates: Tensor | None) -> Tensor:
@@ -54,10 +55,11 @@ class _FusedSum(torch.autograd.Function):
         measured = [k for k, branch in enumerate(branches) if uses_batch(branch.norm)]
         if missing := [k for k in measured if k not in moments]:
             moments.update(zip(missing, sums.moments([terms[k] for k in missing]), strict=True))
-        norms = normalisers([b.norm for b in branches], [moments[k] for k in measured], terms[0])
+        images = [moments.get(k) for k in range(len(branches))]
+        norms = norm_tables([branch.norm for branch in branches], images, terms[0])
         factors = gates.T.expand(-1, len(terms[0]))[:, :, None]
-        weights = (factors * norms.scale[:, None]).contiguous()
-        bias = (factors * norms.shift[:, None]).sum(0).contiguous()
+        weights = (factors * norms[:, None, SCALE]).contiguous()
+        bias = (factors * norms[:, None, SHIFT]).sum(0).contiguous()
 
         ctx.plan, ctx.norms, ctx.weights = plan, norms, weights
         ctx.lengths = [len(trace) for trace in traces]
@@ -75,12 +77,12 @@ class _FusedSum(torch.autograd.Function):
         terms = [trace[-1] for trace in traces]
         grad = grad.contiguous(memory_format=torch.channels_last)
 
-        dots = sums.dots(grad, terms, norms.mean)
+        dots = sums.dots(grad, terms, norms[:, MEAN].contiguous())
         gate_grad = None
         if ctx.needs_input_grad[1]:
-            parts = torch.stack([norms.bias, norms.scale], dim=1)[:, None]
+            parts = norms[:, None, [BIAS, SCALE]]
             gate_grad = (dots * parts).sum((2, 3)).T.sum_to_size(gates.shape)
-        *norm_grads, lines = norms.backward((dots * gates.T[:, :, None, None]).sum(1))
+        *affine_grads, lines = norm_grads(norms, (dots * gates.T[:, :, None, None]).sum(1))
 
         input_grads: list[Any] = [None] * (1 + max(slot for slot, _ in plan))
         if direct := [k for k in range(len(plan)) if k not in ctx.chains]:
@@ -94,10 +96,11 @@ class _FusedSum(torch.autograd.Function):
         weight_grads: list[Tensor | None] = []
         for k, (slot, steps) in enumerate(plan):
             if k in ctx.chains:
+                upstream, with_input = (grad, weights[k], lines[k]), ctx.needs_input_grad[2 + slot]
                 input_grads[slot], inner = ctx.chains[k].backward(
-                    traces[k], (grad, weights[k], lines[k]), input_grads[slot], with_weights
+                    traces[k], upstream, input_grads[slot], with_input, with_weights
                 )
                 weight_grads += inner
             if steps and steps[-1].affine:
-                weight_grads += [grads[k].clone() for grads in norm_grads]
+                weight_grads += [grads[k].clone() for grads in affine_grads]
         return None, gate_grad, *input_grads, *weight_grads

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Batch norm's per-channel arithmetic, as in `kernels/norms.py`, in one launch each way.
+"""Batch norm's per-channel arithmetic, as in `cpu/normalisers.py`, in one launch each way.
 
 A norm is four rows: its mean, inverse deviation, scale and bias. Its gradient is four too: the
 slope and offset of the line that the statistics add, and the weight's and the bias's gradients.

@@ -1,6 +1,5 @@
 """The network that a chain of blocks describes."""
 
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from bayesnas.models.blocks.design import (
 
 
 class BlockBranch(nn.Module):
-    """On a CPU it trains through the kernels that fuse norms, ReLUs and the cheap convolutions."""
+    """On a CPU it trains through the kernels that fuse norms, ReLUs and convolutions."""
 
     def __init__(self, design: BranchDesign, inputs: int, block: BlockDesign, axes: int) -> None:
         super().__init__()
@@ -27,7 +26,7 @@ class BlockBranch(nn.Module):
         norm = nn.BatchNorm2d if axes == 2 else nn.BatchNorm1d
         self.layers: Any = nn.ModuleList(_layer(layer, axes) for layer in layers)
         self.norms: Any = nn.ModuleList(norm(layer.outputs) for layer in layers)
-        self._roles = [_role(layer) for layer in layers]
+        self._roles = ["depthwise" if layer.depthwise else "pointwise" for layer in layers]
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kind == "pool" and self.stride > 1:
@@ -45,19 +44,14 @@ class BlockBranch(nn.Module):
     def _fused(self, x: Tensor) -> Tensor:
         from bayesnas.kernels.cpu.fused_sum import fused_sum
 
-        x = x.unsqueeze(2) if self.axes == 1 else x
-        for dense, run in groupby(range(len(self._roles)), lambda i: self._roles[i] is None):
-            if dense:
-                for index in run:
-                    x = _convolved(self.layers[index], x.relu() if index else x)
-                    x = fused_sum([Branch(x, (Step(self.norms[index]),))], None)
-            else:
-                x = fused_sum([Branch(x, tuple(map(self._step, run)))], None)
+        steps = tuple(
+            Step(norm, **{role: layer}, relu=index > 0)
+            for index, (role, layer, norm) in enumerate(
+                zip(self._roles, self.layers, self.norms, strict=True)
+            )
+        )
+        x = fused_sum([Branch(x.unsqueeze(2) if self.axes == 1 else x, steps)], None)
         return x.squeeze(2) if self.axes == 1 else x
-
-    def _step(self, index: int) -> Step:
-        layer = {str(self._roles[index]): self.layers[index]}
-        return Step(self.norms[index], **layer, relu=index > 0)
 
 
 class ChainBlock(nn.ModuleList):
@@ -97,7 +91,7 @@ class BlockNetwork(nn.Module):
             x = x.flatten(1)
             x = self.blocks(x if self.columns is None else x.index_select(1, self.columns))
         else:
-            x = self.blocks(x).mean((2, 3)[: self.architecture.axes])
+            x = _mean_of_positions(self.blocks(x))
         x = self.classifier(x if self.hidden is None else self.hidden(x).relu())
         return x if self.unit is None else x * self.unit[1] + self.unit[0]
 
@@ -118,16 +112,7 @@ def _layer(design: LayerDesign, axes: int) -> nn.Module:
     return conv(inputs, outputs, kernel, stride, kernel // 2, 1, inputs**depthwise, bias=False)
 
 
-def _role(design: LayerDesign) -> str | None:
-    """The layer's place in a fused `Step`, if it has one."""
-    if design.depthwise:
-        return "depthwise"
-    return "pointwise" if design.kernel == design.stride == 1 else None
-
-
-def _convolved(conv: Any, x: Tensor) -> Tensor:
-    """A signal is an image of one row here, which keeps it channels-last."""
-    if conv.weight.dim() == 4:
-        return conv(x)
-    weight = conv.weight.unsqueeze(2).contiguous(memory_format=torch.channels_last)
-    return functional.conv2d(x, weight, conv.bias, (1, *conv.stride), (0, *conv.padding))
+def _mean_of_positions(x: Tensor) -> Tensor:
+    if uses_numba(x):  # whose kernels would have to transpose the other form's gradient
+        return x.movedim(1, -1).flatten(1, -2).mean(1)
+    return x.mean(tuple(range(2, x.dim())))
