@@ -12,7 +12,8 @@ from bayesnas.bayes.priors import Prior
 from bayesnas.bayes.quota import Quota
 
 # Among candidates that train together, the small ones learn first and take most of the curvature.
-SIZE_POWER = 2
+SIZE_ODDS = 100  # for a decision's largest candidate, against one that costs nothing
+SLIGHT = 1e-3  # of the mean; merits above it add up as logarithms, so no one layer outbids the rest
 
 
 class Packing:
@@ -26,14 +27,11 @@ class Packing:
 
     def __call__(self, curvature: Tensor) -> Tensor | None:
         """Of the groups that are alive."""
-        alive, merits = self._prior.alive, curvature.double().numpy().copy()
+        alive, (costs, room) = self._prior.alive, self._costs()
         decisions = [
             d._replace(options=[o for o in d.options if alive[o]]) for d in self._decisions
         ]
-        costs, room = self._costs()
-        sizes = (costs / [limit.target for limit in self._limits]).sum(1)
-        for own in (decision.options for decision in self._decisions):
-            merits[own] *= (1 + sizes[own] / (sizes[own].mean() or 1)) ** SIZE_POWER
+        merits = self._merits(curvature, costs)
         for decision in decisions:
             # An option's merit already covers what lies in it, so that can only fall short.
             if decision.parent is not None and decision.options:
@@ -48,8 +46,18 @@ class Packing:
 
     def cheapest(self) -> Tensor:
         costs, room = self._costs()
-        merits = -(costs / [limit.target for limit in self._limits]).sum(1)
-        return self._mask(best_selection(self._decisions, list(merits), costs[:, :0], room[:0]))
+        merits = list(-self._sizes(costs))
+        return self._mask(best_selection(self._decisions, merits, costs[:, :0], room[:0]))
+
+    def _merits(self, curvature: Tensor, costs: np.ndarray) -> np.ndarray:
+        worth, sizes = curvature[: self._count].double().numpy().copy(), self._sizes(costs)
+        for own in (decision.options for decision in self._decisions):
+            worth[own] *= SIZE_ODDS ** (sizes[own] / (sizes[own].max() or 1))
+        usual = worth[self._prior.alive[: self._count].numpy()].mean()
+        return np.log1p(worth / (SLIGHT * usual or 1))
+
+    def _sizes(self, costs: np.ndarray) -> np.ndarray:
+        return (costs / [limit.target for limit in self._limits]).sum(1)
 
     def _costs(self) -> tuple[np.ndarray, np.ndarray]:
         """Every size is a sum over the options. A latency's terms change when it is timed again."""
