@@ -1,21 +1,18 @@
 """One way down from the dense network: its gates, its training and its cycle."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
 from bayesnas.bayes.budget import Limit
 from bayesnas.bayes.priors import Prior
-from bayesnas.compress.curve import Curve
 from bayesnas.compress.distil import Distillation
 from bayesnas.compress.gated import GatedModel
 from bayesnas.compress.limits import limits_of
 from bayesnas.compress.parts import UnitParts, WeightParts
 from bayesnas.compress.settings import CompressSettings
 from bayesnas.compress.snapshots import Snapshots
-from bayesnas.compress.whiten import Whitened
+from bayesnas.compress.whiten import whitened
 from bayesnas.engine.cycle import Cycle
 from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.hardware import Hardware
@@ -59,7 +56,7 @@ class Reduction:
         self.fine_tunes = steps < trainer.total
         trainer.total += self.start
         self._warm = self.start + settings.warmup * steps
-        self._ahead: Prunable | None = None
+        self.limits: list[Limit] = []
         self.calibration = Calibration(trainer, settings.curvature_samples)
 
         self.parts: UnitParts | WeightParts
@@ -68,11 +65,9 @@ class Reduction:
             self.parts = UnitParts(
                 self.gated, self.calibration, self._cut, settings, self.snapshots, work.place
             )
-            limits = limits_of(network, work, settings, hardware)
-            if settings.epochs and settings.cycles > 1 and settings.budget.latency is None:
-                self.parts.before_first_cut = lambda curve: self._look_ahead(curve, limits)
+            self.limits = limits_of(network, work, settings, hardware)
             try:
-                policy = meet_budget(self.parts.prior, limits, settings.pull)
+                policy = meet_budget(self.parts.prior, self.limits, settings.pull)
             except UserError as error:
                 raise UserError(f"{error}{_whole_layers(network)}") from None
         else:
@@ -123,11 +118,6 @@ class Reduction:
         self.gated.learning = moving and self.settings.gate_lr > 0
         self.gated.active, self.gated.noise = self.gated.learning or noise > 0, noise
 
-    def take_preview(self) -> Prunable | None:
-        """Right after the first cycle: a network of the final size, from that measurement."""
-        ahead, self._ahead = self._ahead, None
-        return self.network if self.cycle.done == self.cycle.rounds else ahead
-
     def finish_without_training(self) -> None:
         """The last cut has changed what the norms see."""
         self.use_gates(0)
@@ -148,8 +138,7 @@ class Reduction:
         optimizer = sgd(settings, weight_decay=weight_decay)
         # The published penalty's steps are sized to match those of SGD.
         if settings.whiten and settings.lambda_ is None:
-            options: dict[str, Any] = {"lr": settings.lr, "momentum": settings.momentum}
-            optimizer = partial(Whitened, **options, weight_decay=weight_decay, steps=steps)
+            optimizer = whitened(settings, steps, weight_decay=weight_decay)
         named = trainable(self.network.model, "network")
         descents = [self.work.descent(named, optimizer, decay, steps)]
         if settings.gate_lr:
@@ -169,9 +158,6 @@ class Reduction:
 
         context = substitutes_for(self.network.model, autocast=self.trainer.hardware.mixed)
         return Stage(batches, counted, descents, context)
-
-    def _look_ahead(self, curve: Curve, limits: list[Limit]) -> None:
-        self._ahead = curve.within(limits)
 
     def _shrink(self, prior: Prior, step: Tensor | float) -> None:
         """Gates that only glide need not slow every step: now and then they go into the weights."""

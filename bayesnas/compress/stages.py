@@ -4,12 +4,15 @@ from collections.abc import Callable
 
 from torch import nn
 
+from bayesnas.compress.curve import Curve
 from bayesnas.compress.outlook import Outlook
+from bayesnas.compress.parts import UnitParts
 from bayesnas.compress.reduction import Reduction
 from bayesnas.compress.result import judged, sizes_of, zeros_of
 from bayesnas.engine.observer import CycleReport
 from bayesnas.engine.scoring import reported
 from bayesnas.engine.workload import Judged
+from bayesnas.surgery.prunable import Prunable
 
 NEGLIGIBLE = 0.003  # of the dense model's accuracy or loss
 
@@ -22,6 +25,11 @@ class Stages:
         self._trainer, self._settings = reduction.trainer, reduction.settings
         self._untrained: Judged | None = None
         self._outlook = Outlook(reduction, teacher)
+        self._preview: Prunable | None = None  # of the final size, from the first measurement
+        settings, parts = self._settings, reduction.parts
+        several = settings.epochs and reduction.cycle.rounds > 1
+        if several and isinstance(parts, UnitParts) and settings.budget.latency is None:
+            parts.before_first_cut = self._cut_preview
 
     def train_dense(self) -> None:
         """Its result becomes the teacher."""
@@ -57,9 +65,14 @@ class Stages:
         mended = (before.score - untrained.score) / 2 if untrained else 0
         return after.rank < before.rank and not lost < max(negligible, mended)
 
+    def _cut_preview(self, curve: Curve) -> None:
+        self._preview = curve.within(self._reduction.limits)
+
     def _look_ahead(self, cycle: int) -> None:
         reduction, settings, observer = self._reduction, self._settings, self._trainer.observer
-        preview = reduction.take_preview() if cycle == 1 and settings.lambda_ is None else None
+        preview, self._preview = self._preview, None
+        if cycle == reduction.cycle.done == reduction.cycle.rounds == 1 and reduction.limits:
+            preview = reduction.network
         if preview and settings.safeguards and self._trainer.step == reduction.start:
             self._untrained = judged(reduction.work, preview, self._teacher)
         if preview and observer.wants_scores:  # someone is watching

@@ -6,18 +6,24 @@ the rows of the momentum are made orthonormal; here by one Cholesky factor, whic
 """
 
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from bayesnas.engine.descent import MakeOptimizer, step_options
 from bayesnas.kernels.cpu_products import plain_products
+from bayesnas.settings import Training
 
 BLOCK = 32  # rows that are whitened together; the work for each weight grows with it
 DAMPING = 3e-5  # a direction with a smaller share of the squared norm is not raised in full
 REACH = 12.0  # a run's steps, as a random walk, aim at this times lr times the weight's norm
 MOST_GAIN = 4.0  # a step is between 1 and this many times as long as SGD's
+
+
+def whitened(settings: Training, steps: int, **changed: float) -> MakeOptimizer:
+    return partial(Whitened, **step_options(settings) | changed, steps=steps)
 
 
 class Whitened(torch.optim.Optimizer):

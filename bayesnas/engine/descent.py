@@ -26,9 +26,12 @@ def cosine(start: int, end: int) -> Decay:
     return lambda step: (1 + math.cos(math.pi * (step - start) / max(end - start, 1))) / 2
 
 
+def step_options(settings: Training) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in ("lr", "momentum", "weight_decay")}
+
+
 def sgd(settings: Training, **changed: float) -> MakeOptimizer:
-    options = {name: getattr(settings, name) for name in ("lr", "momentum", "weight_decay")}
-    return partial(_sgd, options | changed)
+    return partial(_sgd, step_options(settings) | changed)
 
 
 def _sgd(options: dict[str, Any], parameters: list[nn.Parameter]) -> Optimizer:

@@ -1,7 +1,7 @@
 """How every chain of blocks trains: the supernet, the plain baseline, and a design afresh."""
 
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import yaml
 from torch import nn
 
-from bayesnas.compress.whiten import Whitened
+from bayesnas.compress.whiten import whitened
 from bayesnas.engine.descent import Descent
 from bayesnas.engine.length import usual_epochs
 from bayesnas.engine.trainer import Stage, Trainer
@@ -50,8 +50,7 @@ def begin_recipe(
     def decay(step: int) -> float:
         return min((step + 1) / max(RISE * steps, 1), (steps - step) / ((1 - RISE) * steps), 1)
 
-    options = {name: getattr(settings, name) for name in ("lr", "momentum", "weight_decay")}
-    optimizer = customs.optimizer or partial(Whitened, **options, steps=steps)
+    optimizer = customs.optimizer or whitened(settings, steps)
     descent = Descent(named, optimizer, decay, customs.schedule and (customs.schedule, steps))
     trainer.begin(Stage(trainer.batches, objective, [descent]))
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bayesnas.compress.whiten import whitened
 from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
@@ -85,7 +86,10 @@ class CellTraining:
             return self.settings.lr_decay ** (step // len(batches))
 
         decay = stepped if self.settings.lr_decay else cosine(0, trainer.total)
-        descent = Descent(trainable(self.model), sgd(self.settings), decay)
+        optimizer = (
+            whitened(self.settings, trainer.total) if self.settings.whiten else sgd(self.settings)
+        )
+        descent = Descent(trainable(self.model), optimizer, decay)
         trainer.begin(Stage(batches, self.objective, [descent]))
 
     def objective(self, batch: Batch) -> Figures:

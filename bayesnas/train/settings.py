@@ -27,10 +27,15 @@ class TrainSettings(Training):
     )
     auxiliary: float | None = setting(None, "the weight of the auxiliary head's loss", least=0)
     last_norm: bool = setting(True, "end a DARTS network with a norm that has no parameters")
+    whiten: bool | None = setting(
+        None, "for cells, whitened steps for SGD's; else for fewer epochs than the recipe's"
+    )
     smoothing: float | None = setting(None, "label smoothing", least=0, below=1)
 
     def following(self, of_space: dict[str, Any], dataset: str | None) -> Self:
-        return self.filled(recipe(of_space, dataset))
+        usual = recipe(of_space, dataset)
+        shorter = self.epochs is not None and self.epochs < usual["epochs"]
+        return self.filled(usual | {"whiten": shorter})
 
     def filled(self, usual: Mapping[str, Any]) -> Self:
         unset = {item.name for item in fields(self)} - self.given().keys()

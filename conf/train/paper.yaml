@@ -1,2 +1,2 @@
-# The defaults are the published recipe.
-{}
+# The published recipe, with SGD however short the run.
+whiten: false

@@ -136,7 +136,7 @@ def test_a_run_that_fills_in_its_settings_is_found_again():
     assert claim(line)[0] == name
     # The same run, as it was stored before there was a record of what was typed.
     del config["typed"], config["dataset"]["revision"], config["dataset"]["encoding"]
-    del config["last_norm"]
+    del config["last_norm"], config["whiten"]
     stored = yaml.safe_load((STORED / "train-stopped/config.yaml").read_text())
     config["inputs_sha256"] = stored["inputs_sha256"]
     Path("runs", name, "config.yaml").write_text(yaml.safe_dump(config))

@@ -10,7 +10,7 @@ from torch import func, nn
 
 from bayesnas.bayes.budget import Limit
 from bayesnas.compress.distil import Distillation
-from bayesnas.compress.whiten import Whitened
+from bayesnas.compress.whiten import whitened
 from bayesnas.engine.descent import Descent, cosine, sgd, trainable
 from bayesnas.engine.trainer import Stage, Trainer
 from bayesnas.graph.cost import count_macs
@@ -105,8 +105,7 @@ class Peer:
     def _optimizer(self):
         if not self.settings.whiten:
             return sgd(self.settings)
-        options = {key: getattr(self.settings, key) for key in ("lr", "momentum", "weight_decay")}
-        return partial(Whitened, **options, steps=self.trainer.total)
+        return whitened(self.settings, self.trainer.total)
 
     def _macs(self):
         return count_macs(self.model, self.example)

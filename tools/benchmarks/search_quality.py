@@ -1,8 +1,11 @@
-"""The recorded CIFAR-10 cell against random ones within the same limits, all retrained alike."""
+"""DARTS cells from three searches, and eight random ones within the same limits, trained alike.
+
+The networks have 3 cells of 16 channels, and see CIFAR-10 at 16 px for one epoch.
+"""
 
 import statistics
 from dataclasses import replace
-from pathlib import Path
+from functools import cache
 
 import torch
 
@@ -11,48 +14,69 @@ from bayesnas.data.loader import make_loaders
 from bayesnas.data.settings import Data
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
-from bayesnas.graph.cost import count_params
-from bayesnas.models.architecture import Architecture
-from bayesnas.models.cells import FoundNetwork, space
+from bayesnas.models.cells import space
+from bayesnas.runs.memory import reusing_memory
 from bayesnas.search.pipeline import Search
 from bayesnas.search.settings import SearchSettings
-from bayesnas.settings import Network
+from bayesnas.settings import Budget, Network, Training
 from bayesnas.train.pipeline import CellTraining
 from bayesnas.train.settings import TrainSettings
 
-FOUND = Path(__file__).resolve().parents[2] / "search/cifar10-darts/architecture.json"
-SHORT = TrainSettings(1, 0.1, drop_path=0, auxiliary=0, network=Network(cells=8, channels=16))
-SEEDS = {"found": range(3), "random": range(5)}
+SIDE, NETWORK = 16, Network(cells=3, channels=16)
+SEARCH = SearchSettings(1, network=NETWORK, budget=Budget(params=60_000))  # as the recorded cell
+SHORT = TrainSettings(1, 0.1, drop_path=0, auxiliary=0, network=NETWORK)
+SEARCHES, TRAININGS, RANDOM = range(3), range(3), range(8)
+MOST_SPREAD, LEAST_ERRORS = 1.5, 2
 
 
-def random_cell(seed):
-    """What the default search would keep if every operation's worth were a random number."""
-    settings = SearchSettings(seed=seed, device="cpu")
-    batches = [(torch.zeros(2, 3, 32, 32), torch.arange(2))]
-    search = Search(space("darts", (3, 32, 32), 10), batches, settings, Hardware(settings))
+@cache
+def loaders_on(device):
+    dataset = load_dataset(Data("cifar10", validation=0, size=SIDE))
+    return make_loaders(dataset, 64, Hardware(Training(device=device)), cutout=0)
+
+
+def search_of(seed, device):
+    settings = replace(SEARCH, seed=seed, device=device)
+    supernet = space("darts", (3, SIDE, SIDE), 10, cells=NETWORK.cells)
+    return Search(supernet, loaders_on(device).train, settings, Hardware(settings))
+
+
+def random_cell(seed, device):
+    """What the search would keep if every operation's worth were a random number."""
+    search = search_of(seed, device)
     worth = torch.rand(len(search.prior.alive))
     search.prior.alive = search.cycle.policy.controller.admit(worth.argsort(), 1, worth)
     return search.architecture()
 
 
-def retrained(kind, seed, device):
-    architecture = Architecture.load(FOUND) if kind == "found" else random_cell(seed)
-    settings = replace(SHORT, seed=seed, device=device)
-    hardware = Hardware(settings)
-    batches, _, test = make_loaders(
-        load_dataset(Data("cifar10", validation=0)), 64, hardware, cutout=0
-    )
-    training = CellTraining(architecture, batches, settings, hardware)
+def retrained(case, architecture, seeds, device):
+    accuracies, loaders = [], loaders_on(device)
+    for seed in seeds:
+        settings = replace(SHORT, seed=seed, device=device)
+        training = CellTraining(architecture, loaders.train, settings, Hardware(settings))
+        result = training.run(Observer())
+        accuracies.append(100 * training.trainer.evaluate(loaders.test).accuracy)
+    spread = max(accuracies) - min(accuracies)
     return {
-        "case": f"{kind}, seed {seed}",
-        "params at full size": count_params(FoundNetwork(architecture)),
-        "params": training.run(Observer()).params,
-        "test %": 100 * training.trainer.evaluate(test).accuracy,
+        "case": case,
+        "MACs": result.macs,
+        "params": result.params,
+        "seeds": " ".join(f"{accuracy:.2f}" for accuracy in accuracies),
+        "test %": statistics.mean(accuracies),
+        "ok": spread <= MOST_SPREAD,
     }
 
 
 def run(device):
-    rows = {kind: [retrained(kind, seed, device) for seed in SEEDS[kind]] for kind in SEEDS}
-    ours, chance = (statistics.mean(row["test %"] for row in own) for own in rows.values())
-    margin = {"case": "found, less random", "test %": ours - chance, "ok": ours > chance}
-    return [*rows["found"], *rows["random"], margin]
+    found, chance = [], []
+    with reusing_memory():
+        for seed in SEARCHES:
+            cell = search_of(seed, device).run(Observer()).architecture
+            yield (row := retrained(f"search {seed}", cell, [0] if seed else TRAININGS, device))
+            found.append(row["test %"])
+        for seed in RANDOM:
+            yield (row := retrained(f"random {seed}", random_cell(seed, device), [seed], device))
+            chance.append(row["test %"])
+    lead = statistics.mean(found) - statistics.mean(chance)
+    error = sum(statistics.variance(own) / len(own) for own in (found, chance)) ** 0.5
+    yield {"case": "lead", "test %": lead, "error": error, "ok": lead > LEAST_ERRORS * error}
