@@ -6,6 +6,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
+from bayesnas.kernels.cpu_products import one_off_products
 from bayesnas.kernels.patches import Patches
 
 STRIP = 512  # rows of the matrix that are added at once, each only up to the diagonal
@@ -36,12 +37,10 @@ class Gram:
         """Sums are taken about the first rows' mean, so that float32 does not cancel."""
         weights = weights.to(self._sum.dtype)
         self._weights += torch.stack([weights.sum(), weights.square().sum()])
-        if not isinstance(rows, Patches):
-            self._add_rows(rows, weights)
-        elif rows.fuses and weights.dtype == torch.float32:
-            self._add_patches(rows, weights)
-        else:
-            self._add_rows(rows.matrix(), weights)
+        if isinstance(rows, Patches) and rows.fuses and weights.dtype == torch.float32:
+            return self._add_patches(rows, weights)
+        with one_off_products(len(weights) * self._sum.numel() * self.widest):
+            self._add_rows(rows.matrix() if isinstance(rows, Patches) else rows, weights)
 
     def _add_patches(self, patches: Patches, weights: Tensor) -> None:
         if self._centre is None:

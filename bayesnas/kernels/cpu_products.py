@@ -5,7 +5,7 @@ with AMX, so on other processors the result is float32's. A trial says which is 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
 import torch
@@ -14,6 +14,7 @@ from torch import nn
 from bayesnas.devices import switched
 
 LEAST_WEIGHTS = 2**16  # for smaller layers, oneDNN's slower call costs more than it saves
+LEAST_ONE_OFF = 2**31
 _SWITCHES = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
@@ -36,6 +37,11 @@ def plain_products() -> Iterator[None]:
     """oneDNN takes a hundred times as long to add a product into blocks of a matrix's columns."""
     with switched([_SWITCHES], "ieee"):
         yield
+
+
+def one_off_products(multiplications: float) -> AbstractContextManager[None]:
+    """For a shape that will not recur. oneDNN compiles a kernel for each, and keeps its memory."""
+    return fast_products() if multiplications >= LEAST_ONE_OFF else plain_products()
 
 
 @cache

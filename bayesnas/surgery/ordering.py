@@ -10,6 +10,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from bayesnas.kernels.cpu_products import one_off_products
 from bayesnas.operators.channels.positions import Ids
 from bayesnas.surgery.conditioning import Conditioned, Inputs
 
@@ -45,11 +46,14 @@ def unit_losses(
     """
     losses = np.zeros(count)
     for own_groups, own in _linked(groups, readers, count):
-        blocks = [Conditioned(r.inputs, whitened[r.layer], r.owners, count) for r in own]
-        factors = np.ones(count)
-        for units in own_groups:
-            factors[units] = _corrections(units, own, blocks)
-        for units, found in _greedily(own_groups, blocks, factors, share):
+        with one_off_products(share * max(len(reader.owners) for reader in own) ** 3):
+            blocks = [Conditioned(r.inputs, whitened[r.layer], r.owners, count) for r in own]
+            factors = np.ones(count)
+            for units in own_groups:
+                factors[units] = _corrections(units, own, blocks)
+            ordered = _greedily(own_groups, blocks, factors, share)
+        del blocks
+        for units, found in ordered:
             # Rounding can spoil the last few of a layer whose inputs are nearly all alike.
             worst = found[np.isfinite(found)].max(initial=0)
             rising = isotonic_regression(np.nan_to_num(found, nan=worst, posinf=worst).clip(0)).x

@@ -22,6 +22,8 @@ from bayesnas.surgery.removal import branch_importance, removal_losses
 from bayesnas.surgery.repair import Repair, carrier
 from bayesnas.task import Batch
 
+LEAST_TO_HALVE = 32  # samples; smaller batches are too slow in parts
+
 
 class Survey(NamedTuple):
     """`importance` is twice the loss that each unit's removal adds, as a gate's curvature is."""
@@ -59,7 +61,7 @@ class Surveyor:
             factors = kronecker_factors(
                 model,
                 layers,
-                branches.noting(batches),
+                branches.noting(_halved(batches) if task.likelihood else batches),
                 samples,
                 self.estimator,
                 self.most_entries,
@@ -95,6 +97,13 @@ class Surveyor:
         self.average([importance := importance.to(next(iter(tensors.values())).device)])
         repair = Repair(network.coupling, sites, means, inputs, constants, network.adds_biases)
         return Survey(importance.cpu(), repair)
+
+
+def _halved(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Measuring holds twice the activations that a training step does."""
+    for batch in batches:
+        rows, halves = range(batch.samples), batch.samples >= LEAST_TO_HALVE and batch.joins(batch)
+        yield from (batch.take(rows[start::2]) for start in (0, 1)) if halves else [batch]
 
 
 def _inner(network: Prunable, branch: int, groups: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
