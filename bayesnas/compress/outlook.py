@@ -23,12 +23,14 @@ class Outlook:
     def __init__(self, reduction: Reduction, teacher: nn.Module) -> None:
         self._reduction, self._teacher = reduction, teacher
         self._first, self._last, self._teaching, self._teaches_once = 1.0, 1.0, 0.0, False
+        self._timed = False
 
     def measure(self, preview: Prunable) -> None:
         reduction, work = self._reduction, self._reduction.work
         distillation = reduction.distillation
         if preview is not reduction.network or distillation.runs_teacher:
             self._first = self._last = self._passes(reduction.network.model)
+            self._timed = True
         if preview is not reduction.network:
             self._last = self._passes(preview.model)
         if distillation.runs_teacher:
@@ -53,7 +55,7 @@ class Outlook:
                 found.append(Stretch(end, stretch.cost + self._teaching, measures=False))
             found.append(stretch)
             step = stretch.end
-        return found
+        return [stretch._replace(timed=self._timed) for stretch in found]
 
     def _passes(self, model: nn.Module) -> float:
         work, model = self._reduction.work, copy_model(model, share_weights=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from bayesnas.engine.observer import Stretch
 
 LEAST_STEPS, LEAST_SECONDS, MOST_SECONDS = 3, 0.5, 120  # that a step's time is averaged over
+FIXED_SHARE = 0.7  # of a step's time outside its passes: the loader's and most of the optimiser's
 
 
 class Forecast:
@@ -39,6 +40,9 @@ class Forecast:
             self.seconds_left = 0.0
         elif count >= LEAST_STEPS and seconds >= LEAST_SECONDS:
             stretches = self._stretches or [Stretch(total, 1.0, measures=False)]
+            if stretches[0].timed:
+                rest = max(seconds - _work(stretches, steps[0][1], step), 0) / count
+                stretches = [x._replace(cost=x.cost + FIXED_SHARE * rest) for x in stretches]
             usual = seconds / (_work(stretches, steps[0][1], step) or count)
             cycles = sum(x.cost for x in stretches if x.measures and x.end >= step)
             cycles *= self._cycle_seconds / stretches[0].cost

@@ -58,6 +58,7 @@ class Stretch(NamedTuple):
     end: int
     cost: float
     measures: bool  # whether a cycle follows
+    timed: bool = False  # whether the cost is the seconds that a step's passes take
 
 
 class Observer:

@@ -31,6 +31,16 @@ def test_steps_and_cycles_get_cheaper_as_expected():
     assert forecast.seconds_left == 6 * 1 + 8 + 10 * 0.5 + 4 + 30 * 0.25
 
 
+def test_most_of_the_time_outside_the_timed_passes_does_not_shrink():
+    spent = [0.0]
+    forecast = Forecast(lambda: sum(spent))
+    forecast.after_cycle([Stretch(10, 4, False, timed=True), Stretch(20, 1, False, timed=True)])
+    for step in range(1, 5):
+        spent.append(14)
+        forecast.after_step(step, 20)
+    assert forecast.seconds_left == pytest.approx(6 * 14 + 10 * 14 * (1 + 7) / (4 + 7))
+
+
 @pytest.mark.parametrize("remembers", [False, True])
 def test_a_compression_expects_the_times_of_its_first_and_last_networks(
     trained,  # noqa: F811
