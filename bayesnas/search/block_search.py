@@ -103,13 +103,15 @@ class BlockSearch:
         work.model = BlockNetwork(self.sizes.supernet())
         work.place(work.model)
         network = Prunable(work.model, work.example, work.task)
+        network.keep_at_least(block := self.sizes.space.multiple)
+        usual = None if settings.budget.latency else COUNTED_MULTIPLE
         shared = {item.name: getattr(settings, item.name) for item in fields(Pruning)}
         shared["gate_lr"] = 0.0  # the prior alone moves the gates
         cutting = CompressSettings(
             **shared,
             finetune=settings.finetune or 0.0,
             softening=1.0,
-            multiple=None if settings.budget.latency else COUNTED_MULTIPLE,
+            multiple=block if block > 1 else usual,
             onnx=settings.onnx,
             quantize=settings.quantize,
         )

@@ -97,6 +97,13 @@ class Prunable:
         """
         return self._units.legalise(keep, scores, multiple, self.keep)
 
+    def keep_at_least(self, channels: int) -> None:
+        """In every layer that stays, if it has so many."""
+        for group in self.groups:
+            if group.kind == "channels":
+                wanted = min(-(-channels // group.channels_per_unit), len(group.units))
+                self._units.least[group] = max(wanted, self._units.least.get(group, 1))
+
     def leave_whole(self, layers: Sequence[str], reason: str) -> None:
         """Keep all the outputs of these layers, and the branches that they lie in."""
         coupling = self.coupling

@@ -102,6 +102,30 @@ def test_a_latency_under_a_millisecond_is_no_fraction_and_holds(monkeypatch):
     assert found.searched.macs <= 1000 and 500 <= found.baseline.macs <= 1000
 
 
+@pytest.mark.parametrize(("macs", "aligned"), [(600_000, True), (100_000, False)])
+def test_for_onnxruntime_widths_fill_its_blocks_if_the_budget_allows(macs, aligned, monkeypatch):
+    def milliseconds(models, inputs):
+        return [count_macs(model, inputs) / 1e6 for model in models]
+
+    monkeypatch.setattr("bayesnas.engine.latency.milliseconds", milliseconds)
+    monkeypatch.setattr("bayesnas.search.block_sizes.milliseconds", milliseconds)
+    monkeypatch.setattr("bayesnas.deploy.speed.as_deployed", lambda model, *_: model)
+    monkeypatch.setattr("bayesnas.deploy.speed.fastest_multiple", lambda *_: 8)
+    options = {"loss": "mse", "onnx": True, "baseline": False, **SHORT}
+    shape, budget = (3, 8, 8), Budget(latency=macs / 1e6)
+    found = search(space("blocks", shape, 1), data(shape, 3), budget=budget, **options)
+    blocks = found.architecture.blocks
+    widths = [x for block in blocks for b in block.branches for x in (block.width, b.hidden)]
+    assert found.macs <= macs and all(width % 16 == 0 for width in widths) == aligned
+
+
+def test_a_tiny_budget_gets_a_supernet_that_is_wide_enough_to_choose_from():
+    blocks = space("blocks", (1, 28, 28), 10)
+    tiny, usual = (blocks.supernet_for({"macs": macs}) for macs in (60_000, 1e6))
+    assert 8 * 60_000 < tiny.sizes()["macs"] <= 12 * 60_000
+    assert 3e6 < usual.sizes()["macs"] <= 3.5e6
+
+
 class Interrupting(Observer):
     """Stops every run after five steps, and gives the next one its checkpoint."""
 

@@ -56,6 +56,14 @@ def test_the_operation_that_a_task_needs_is_found(task):
     assert made_up_tasks.found(task, seed=0) == [task]
 
 
+def test_clear_evidence_outweighs_the_odds_for_a_large_candidate():
+    torch.manual_seed(0)
+    inputs = torch.randn(16, 32, 3, 12, 12)
+    batches = [(x, made_up_tasks.local_maxima(x) - 1.4) for x in inputs]
+    found = search(made_up_tasks.network(), batches, loss="mse", budget=Budget(macs=0.9), epochs=8)
+    assert found.chosen["1"] == ["max pool"]
+
+
 def test_a_one_dimensional_model_comes_back_trained_within_its_budget(delayed):
     model, (inputs, targets) = Signals(), delayed[0]
     before = copy.deepcopy(model.state_dict())

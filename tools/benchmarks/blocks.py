@@ -15,12 +15,14 @@ from bayesnas.data.load import load_dataset
 from bayesnas.data.loader import make_loaders
 from bayesnas.data.scores import held_out_scores
 from bayesnas.data.settings import Data
+from bayesnas.deploy.speed import as_deployed
 from bayesnas.engine.descent import trainable
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.observer import Observer
 from bayesnas.engine.trainer import Trainer
 from bayesnas.engine.workload import Customs
 from bayesnas.graph.cost import count_macs, count_params
+from bayesnas.graph.latency import milliseconds
 from bayesnas.kernels.dispatch import as_exported
 from bayesnas.models.blocks.network import BlockNetwork
 from bayesnas.models.blocks.space import BlockSpace
@@ -28,6 +30,7 @@ from bayesnas.runs.memory import reusing_memory
 from bayesnas.search.block_search import BlockSearch
 from bayesnas.search.settings import SearchSettings
 from bayesnas.settings import Budget
+from bayesnas.task import Batch
 from bayesnas.train.block_recipe import begin_recipe, block_defaults
 from tools.benchmarks.block_rivals import HAND_DESIGNED, hand_designed, random_design
 from tools.benchmarks.timing import median_seconds
@@ -35,7 +38,7 @@ from tools.benchmarks.timing import median_seconds
 EPOCHS, SEEDS = 3, range(3)
 LEAD_OVER_HAND, LEAD_OVER_RANDOM, MOST_TRAININGS, LEAST_SPEED = 1, 2, 3, 2
 # The data, the MACs and the epochs; then the test score that is to be reached.
-OTHER_DATA = [("mnist", 78_000, 8, "accuracy", 0.992), ("ecg", 5e6, 8, "f1", 0.77)]
+OTHER_DATA = [("mnist", 78_000, 20, "accuracy", 0.992), ("ecg", 1e7, 20, "f1", 0.77)]
 LONG = "cifar10", 12.5e6 / 4, 30, "accuracy", 0.85
 
 
@@ -55,7 +58,7 @@ def figures(case, model, loaders, started):
     seconds, example = time.process_time() - started, next(iter(loaders.test))[0]
     scores = held_out_scores(model.to(example.device), loaders)
     row = {"case": case, "MACs": count_macs(model, example), "params": count_params(model)}
-    shown = ("validation_accuracy", "test_accuracy", "test_f1")
+    shown = ("validation_accuracy", "test_accuracy", "validation_f1", "test_f1")
     return row | {key: 100 * scores[key] for key in shown if key in scores} | {"seconds": seconds}
 
 
@@ -71,15 +74,16 @@ def trained(case, make, device, seed=0):
 
 
 @reusing_memory()
-def searched(name, macs, epochs, device, seed):
-    settings = recipe(device, epochs=epochs, seed=seed, budget=Budget(macs=macs))
+def searched(name, macs, epochs, device, seed, **changes):
+    changes = {"epochs": epochs, "seed": seed, "budget": Budget(macs=macs)} | changes
+    settings = recipe(device, **changes)
     loaders = loaders_of(name, device)
     started, dataset = time.process_time(), loaders.train.dataset
     space = BlockSpace(dataset.shape, len(dataset.classes))
     found = BlockSearch(space, loaders.train, settings, Hardware(settings), Customs()).run(
         Observer()
     )
-    return figures(f"{name}, search {seed}", found.model, loaders, started), found.architecture
+    return figures(f"{name}, search {seed}", found.model, loaders, started), found
 
 
 def mean(rows, key="test_accuracy"):
@@ -87,23 +91,26 @@ def mean(rows, key="test_accuracy"):
 
 
 def cifar10(device, macs):
-    searches, designs = zip(
+    searches, results = zip(
         *(searched("cifar10", macs, EPOCHS, device, s) for s in SEEDS), strict=True
     )
     afresh = [
-        trained(f"search {seed} afresh", lambda x=design: BlockNetwork(x), device, seed)
-        for seed, design in zip(SEEDS, designs, strict=True)
+        trained(f"search {seed} afresh", lambda x=x: BlockNetwork(x.architecture), device, seed)
+        for seed, x in zip(SEEDS, results, strict=True)
     ]
     hand = [trained(x, lambda x=x: hand_designed(x, macs), device) for x in HAND_DESIGNED]
     chance = [
         trained(f"random {seed}", lambda s=seed: BlockNetwork(random_design(s, macs)), device, seed)
         for seed in range(5)
     ]
-    yield from (*searches, *afresh, *hand, *chance)
+    halves = [searched("cifar10", macs / 2, EPOCHS, device, seed)[0] for seed in SEEDS]
+    yield from (*searches, *afresh, *hand, *chance, *halves)
     best = max(hand, key=lambda row: row["validation_accuracy"])
     for name, rows, least in ("hand", [best], LEAD_OVER_HAND), ("random", chance, LEAD_OVER_RANDOM):
         lead = mean(searches) - mean(rows)
         yield {"case": f"lead over {name}", "test_accuracy": lead, "ok": lead >= least}
+    lead = mean(halves) - mean([best])
+    yield {"case": "lead over hand, at half the MACs", "test_accuracy": lead, "ok": lead >= 0}
     cost = mean(searches, "seconds") / mean(afresh, "seconds")
     yield {"case": "search over afresh", "seconds": cost, "ok": cost <= MOST_TRAININGS}
 
@@ -113,6 +120,18 @@ def reaching(device, goals, seeds):
         yield from (rows := [searched(name, macs, epochs, device, seed)[0] for seed in seeds])
         score = mean(rows, key := f"test_{measure}")
         yield {"case": f"{name}, mean", key: score, "ok": score >= 100 * least}
+
+
+def within_latency(device):
+    """Also within half of ResNet-8's time for one image in onnxruntime, less 5% for noise."""
+    name, macs, epochs, _, least = LONG
+    image = Batch((torch.randn(1, 3, 32, 32),))
+    rival = as_deployed(HAND_DESIGNED["ResNet-8"](16).eval(), image, None)
+    budget = Budget(macs=macs, latency=0.95 * milliseconds([rival], image)[0] / 2)
+    row, found = searched(name, macs, epochs, device, 0, budget=budget, onnx=True, latency_batch=1)
+    ours, theirs = milliseconds([as_deployed(found.model.cpu(), image, None), rival], image)
+    ok = row["test_accuracy"] >= 100 * least and ours <= theirs / 2
+    yield row | {"ms": ours, "over ResNet-8": ours / theirs, "ok": ok}
 
 
 @reusing_memory()

@@ -10,6 +10,7 @@ from bayesnas.errors import UserError
 from bayesnas.models.blocks.design import BlockArchitecture, BlockDesign, BranchDesign, strided
 
 SURPLUS = 3.5  # the supernet's size over the budget
+MOST_SURPLUS = 12  # where its layers would be too thin to leave a choice, and cost little time
 WIDTHS = [2 ** (step / 32) for step in range(32, 10 * 32)]  # of the first block
 MOST_GROWTH = 8  # from that width to the last resolution's
 # For each number of axes: the stride, the small and the large kernel, and the shortest useful side.
@@ -23,7 +24,8 @@ POOL = BranchDesign("pool")
 @dataclass(frozen=True)
 class BlockSpace:
     """`depth` counts the supernet's removable blocks at each resolution. They take turns among
-    `operations`, such as `inverted_5`. What is None suits the budget and the data.
+    `operations`, such as `inverted_5`. What is None suits the budget and the data. All widths are
+    rounded to a `multiple`.
     """
 
     input_shape: tuple[int, ...]
@@ -31,6 +33,7 @@ class BlockSpace:
     table: bool = False
     depth: int | None = None
     operations: tuple[str, ...] | None = None
+    multiple: int = 1
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.input_shape) <= 3 or min(*self.input_shape, self.outputs) < 1:
@@ -46,12 +49,17 @@ class BlockSpace:
 
     def supernet_for(self, budget: Mapping[str, float]) -> BlockArchitecture:
         """`budget` has counts of `macs`, `params` or both."""
-        sizes = {name: SURPLUS * size for name, size in budget.items()}
-        depths = [self.depth] if self.depth else range(MOST_DEPTH[self.axes], 0, -1)
-        for depth in depths:
-            width = widest(partial(self.supernet, depth=depth), sizes) or WIDTHS[0]
-            if width >= WIDTH_A_BLOCK[self.axes] * depth:
+
+        def width_at(surplus: float, depth: int) -> float:
+            sizes = {name: surplus * size for name, size in budget.items()}
+            return widest(partial(self.supernet, depth=depth), sizes) or WIDTHS[0]
+
+        least = WIDTH_A_BLOCK[self.axes]
+        for depth in [self.depth] if self.depth else range(MOST_DEPTH[self.axes], 0, -1):
+            if (width := width_at(SURPLUS, depth)) >= least * depth:
                 break
+        if self.axes:
+            width = max(width, min(least, width_at(MOST_SURPLUS, depth)))
         return self.supernet(width, depth)
 
     def supernet(self, width: float, depth: int) -> BlockArchitecture:
@@ -92,10 +100,13 @@ class BlockSpace:
         ):
             strides.append(step)
         growth = min(2, MOST_GROWTH ** (1 / max(len(strides) - 1, 1)))
-        return [(stride, round(width * growth**index)) for index, stride in enumerate(strides)]
+        return [(stride, self._rounded(width * growth**i)) for i, stride in enumerate(strides)]
+
+    def _rounded(self, width: float) -> int:
+        return max(self.multiple * round(width / self.multiple), self.multiple, 2)
 
     def _branch(self, kind: str, kernel: int, width: int) -> BranchDesign:
-        return BranchDesign(kind, kernel, max(2, round(width * (HIDDEN[kind] if self.axes else 2))))
+        return BranchDesign(kind, kernel, self._rounded(width * (HIDDEN[kind] if self.axes else 2)))
 
     def _finished(self, blocks: list[BlockDesign]) -> BlockArchitecture:
         if not self.axes:
