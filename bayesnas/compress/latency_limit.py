@@ -1,6 +1,7 @@
 """A budget of milliseconds, as a limit that the controller keeps, and the widths that run fast."""
 
 import copy
+from collections.abc import Callable
 from math import prod
 
 from torch import Tensor, nn
@@ -19,13 +20,21 @@ from bayesnas.task import Batch
 # about as long as this many MACs.
 MACS_PER_OUTPUT = {None: 16, "int8": 64}
 
+Finish = Callable[[nn.Module], nn.Module]
+"""From a cut model to the network that the user gets, where the two differ."""
+
 
 def timed_batch(work: Workload, settings: CompressSettings) -> Batch:
     return work.task.for_inference(work.example.repeated(settings.latency_batch))
 
 
 def latency_limit(
-    network: Prunable, work: Workload, budget: float, settings: CompressSettings, hardware: Hardware
+    network: Prunable,
+    work: Workload,
+    budget: float,
+    settings: CompressSettings,
+    hardware: Hardware,
+    finish: Finish | None = None,
 ) -> Limit:
     batch = timed_batch(work, settings)
     if settings.onnx:
@@ -35,6 +44,7 @@ def latency_limit(
             cost = network.time_cost(batch)
 
     def deployed(model: nn.Module) -> nn.Module:
+        model = finish(model) if finish else model
         if not settings.onnx:
             return model
         from bayesnas.deploy.speed import as_deployed

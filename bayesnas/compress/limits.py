@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from bayesnas.bayes.budget import Limit, resolve
-from bayesnas.compress.latency_limit import latency_limit
+from bayesnas.compress.latency_limit import Finish, latency_limit
 from bayesnas.compress.settings import DEFAULT_MACS, CompressSettings
 from bayesnas.engine.hardware import Hardware
 from bayesnas.engine.workload import Workload
@@ -17,12 +17,16 @@ PRICE_POWERS = {"macs": 1.25, "params": 1.0}
 
 
 def limits_of(
-    network: Prunable, work: Workload, settings: CompressSettings, hardware: Hardware
+    network: Prunable,
+    work: Workload,
+    settings: CompressSettings,
+    hardware: Hardware,
+    finish: Finish | None = None,
 ) -> list[Limit]:
     limits = []
     for name, budget in (settings.budget.sizes() or {"macs": DEFAULT_MACS}).items():
         if name == "latency":
-            limits.append(latency_limit(network, work, budget, settings, hardware))
+            limits.append(latency_limit(network, work, budget, settings, hardware, finish))
         else:
             limits.append(counted_limit(name, budget, network, settings))
     return limits

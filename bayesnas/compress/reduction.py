@@ -8,6 +8,7 @@ from bayesnas.bayes.budget import Limit
 from bayesnas.bayes.priors import Prior
 from bayesnas.compress.distil import Distillation
 from bayesnas.compress.gated import GatedModel
+from bayesnas.compress.latency_limit import Finish
 from bayesnas.compress.limits import limits_of
 from bayesnas.compress.parts import UnitParts, WeightParts
 from bayesnas.compress.settings import CompressSettings
@@ -45,6 +46,7 @@ class Reduction:
         hardware: Hardware,
         snapshots: Snapshots | None = None,
         meet_budget: Callable[..., PenaltyPolicy] = MeetBudget,
+        finish: Finish | None = None,
     ) -> None:
         assert settings.cycles and settings.curvature_samples
         self.snapshots = snapshots or Snapshots(network, settings.sizes)
@@ -65,7 +67,7 @@ class Reduction:
             self.parts = UnitParts(
                 self.gated, self.calibration, self._cut, settings, self.snapshots, work.place
             )
-            self.limits = limits_of(network, work, settings, hardware)
+            self.limits = limits_of(network, work, settings, hardware, finish)
             try:
                 policy = meet_budget(self.parts.prior, self.limits, settings.pull)
             except UserError as error:

@@ -62,7 +62,7 @@ class BlockSearch:
         self.settings = replace(settings, epochs=epochs)
         self._start()
         if customs.score is not None:
-            self._judge(rebuilt(self._supernet))  # so that a wrong one is refused now
+            self._judge(self._finished(self._supernet))  # so that a wrong one is refused now
 
     def run(self, observer: Observer) -> SearchResult:
         if (state := observer.restore()) is not None:
@@ -78,7 +78,7 @@ class BlockSearch:
         train_epochs(trainer, self._validated)
         observer.figure(trainer.step, "widths", partial(draw_widths, *self._widths()))
 
-        found, ours = self._contender(rebuilt(self._supernet))
+        found, ours = self._contender(self._finished(self._supernet))
         all_candidates = AllCandidates(**dense.sizes(), score=None)
         verdict = self.work.verdict(None, ours)
         result = SearchResult(**vars(found), dense=all_candidates, verdict=verdict)
@@ -116,7 +116,9 @@ class BlockSearch:
             quantize=settings.quantize,
         )
         policy = partial(block_policy, network)
-        self.reduction = Reduction(network, work, cutting, self._hardware, None, policy)
+        self.reduction = Reduction(
+            network, work, cutting, self._hardware, None, policy, self._finished
+        )
         self._dense_widths = network.widths()
         trainer, named = self.reduction.trainer, trainable(network.model, "network")
         trainer.saved["space"] = self.sizes
@@ -140,6 +142,11 @@ class BlockSearch:
                 module.value.zero_()
         self.reduction.calibration.refresh_norms(self.reduction.calibration.few(0))
 
+    def _finished(self, cut: Any) -> BlockNetwork:
+        """Without what stands for its removed branches, which would count towards a latency."""
+        self.work.place(network := rebuilt(cut))
+        return network
+
     def _contender(self, network: BlockNetwork) -> tuple[Contender, Judged | None]:
         architecture, judged = network.architecture, self._judge(network)
         blocks = enumerate(architecture.blocks)
@@ -148,7 +155,6 @@ class BlockSearch:
         return Contender(model, chosen, architecture, **architecture.sizes(), score=score), judged
 
     def _judge(self, network: BlockNetwork) -> Judged | None:
-        self.work.place(network)
         return self.work.judge(
             network, lambda: self.work.placed_as_given(copy_model(network)), None
         )
