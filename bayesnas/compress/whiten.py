@@ -23,7 +23,8 @@ MOST_GAIN = 4.0  # a step is between 1 and this many times as long as SGD's
 
 
 def whitened(settings: Training, steps: int, **changed: float) -> MakeOptimizer:
-    return partial(Whitened, **step_options(settings) | changed, steps=steps)
+    options: dict[str, Any] = step_options(settings) | changed
+    return partial(Whitened, **options, steps=steps)
 
 
 class Whitened(torch.optim.Optimizer):

@@ -70,7 +70,7 @@ class Chain:
 
 
 def _conv(step: Step) -> Conv:
-    mixer, kernels = (conv and conv.weight for conv in (step.pointwise, step.depthwise))
+    mixer, kernels = (None if x is None else x.weight for x in (step.pointwise, step.depthwise))
     if any(w is not None and (w.dtype != torch.float32 or not w.is_cpu) for w in (mixer, kernels)):
         raise ValueError("Float32 inputs on the CPU need float32 weights on the CPU")
     if mixer is not None and not (in_memory := mixer.movedim(1, -1)).is_contiguous():

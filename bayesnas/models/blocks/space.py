@@ -16,7 +16,7 @@ MOST_GROWTH = 8  # from that width to the last resolution's
 # For each number of axes: the stride, the small and the large kernel, and the shortest useful side.
 STRIDES, KERNELS, LAST_SIDES = (1, 4, 2), ((1, 1), (7, 15), (3, 5)), (1, 16, 4)
 MANY_STRIDES = 5  # after so many, a side may stay twice as long
-WIDTH_A_BLOCK, MOST_DEPTH = (32, 8, 8), (4, 6, 6)  # deeper supernets must be wider too
+LEAST_WIDTH, MOST_DEPTH = (32, 8, 8), (4, 6, 6)  # deeper supernets must be much wider too
 HIDDEN = {"inverted": 4, "residual": 0.5, "stem": 0.5}  # over the block's width, in a supernet
 POOL = BranchDesign("pool")
 
@@ -54,9 +54,9 @@ class BlockSpace:
             sizes = {name: surplus * size for name, size in budget.items()}
             return widest(partial(self.supernet, depth=depth), sizes) or WIDTHS[0]
 
-        least = WIDTH_A_BLOCK[self.axes]
+        least = LEAST_WIDTH[self.axes]
         for depth in [self.depth] if self.depth else range(MOST_DEPTH[self.axes], 0, -1):
-            if (width := width_at(SURPLUS, depth)) >= least * depth:
+            if (width := width_at(SURPLUS, depth)) >= least * depth**2 / 2:
                 break
         if self.axes:
             width = max(width, min(least, width_at(MOST_SURPLUS, depth)))
