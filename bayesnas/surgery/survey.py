@@ -22,7 +22,7 @@ from bayesnas.surgery.removal import branch_importance, removal_losses
 from bayesnas.surgery.repair import Repair, carrier
 from bayesnas.task import Batch
 
-LEAST_TO_HALVE = 32  # samples; smaller batches are too slow in parts
+LEAST_SAMPLES, LEAST_VALUES = 32, 2**14  # smaller batches take little memory, and are slow in parts
 
 
 class Survey(NamedTuple):
@@ -102,8 +102,11 @@ class Surveyor:
 def _halved(batches: Iterable[Batch]) -> Iterator[Batch]:
     """Measuring holds twice the activations that a training step does."""
     for batch in batches:
-        rows, halves = range(batch.samples), batch.samples >= LEAST_TO_HALVE and batch.joins(batch)
-        yield from (batch.take(rows[start::2]) for start in (0, 1)) if halves else [batch]
+        rows, values = range(batch.samples), sum(x.numel() for x in batch.inputs())
+        if len(rows) >= LEAST_SAMPLES and values >= LEAST_VALUES and batch.joins(batch):
+            yield from (batch.take(rows[start::2]) for start in (0, 1))
+        else:
+            yield batch
 
 
 def _inner(network: Prunable, branch: int, groups: Sequence[np.ndarray]) -> Iterator[np.ndarray]:

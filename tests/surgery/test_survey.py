@@ -261,3 +261,17 @@ def test_a_survey_weighs_a_branch_against_its_own_units():
     ((unit, loss),) = removal_loss(model, Batch.of(inputs), UNLABELLED).items()
     inner = [found[units_of(network, "branch.0")]]
     assert found[unit] == pytest.approx(branch_importance(loss, inner), rel=1e-4)
+
+
+def test_a_large_batch_is_measured_in_halves_with_the_same_result(monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(128, 8), nn.Tanh(), nn.Linear(8, 3)).eval()
+    x, seen = torch.randn(256, 128), []
+    network = Prunable(model, x[:2], UNLABELLED)
+    network.model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    halved = survey(network, [x], method="exact").importance
+    assert seen == [128, 128]
+    monkeypatch.setattr("bayesnas.surgery.survey.LEAST_SAMPLES", 1000)
+    torch.testing.assert_close(
+        halved, survey(network, [x], method="exact").importance, rtol=0.02, atol=0
+    )
