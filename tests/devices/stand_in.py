@@ -279,7 +279,11 @@ def _imitate_cudnn(library):
     def recurrent(operator, *args):
         with torch.autocast(NAME, enabled=False):
             results = torch._decomp.decomposition_table[operator](*args)
-        training = args[7 if operator._overloadname == "data" else 6]
+        packed = operator._overloadname == "data"
+        state, training = args[1 + packed], args[6 + packed]
+        # In PyTorch 2.11, the decomposition gives an LSTM's last state an axis too many.
+        given = state if isinstance(state, list | tuple) else [state]
+        results = results[0], *map(Tensor.view_as, results[1:], given)
         if not training and results[0].requires_grad:
             results[0].register_hook(refuse)
         return results
